@@ -1,0 +1,1 @@
+"""What both model families stand on: pytrees, constraints, small-matrix algebra, loops and data handling."""

@@ -1,0 +1,41 @@
+"""Derivative rules that let a kernel be fast without losing `grad`, `jvp` or `hessian`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+Result = TypeVar("Result")
+
+
+def differentiate_as(plain: Callable[..., Result], tuned: Callable[..., Result]) -> Callable[..., Result]:
+    """`tuned`, with the derivatives of `plain`, which computes the same values without shortcuts."""
+    function = jax.custom_jvp(lambda *args: tuned(*args))
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function
+
+
+def with_score(value: Callable[..., Array], score: Callable[..., tuple[Array, dict[str, Array]]]) -> Callable[..., Array]:
+    """A scalar function of one named tuple, whose gradient comes from `score(problem, names of the fields wanted)`."""
+    function = jax.custom_jvp(lambda problem: value(problem))
+
+    def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Array, Array]:
+        moving = {name: tangent for name, tangent in tangents[0]._asdict().items() if _moves(tangent)}
+        result, scores = score(primals[0], frozenset(moving))
+        changes = [jnp.sum(scores[name] * tangent) for name, tangent in moving.items()]
+        return result, sum(changes, jnp.zeros_like(result))
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
+
+
+def tangent_of(x: Array) -> Array:
+    """Zero, with the derivatives of x."""
+    return x - lax.stop_gradient(x)
+
+
+def _moves(tangent: Any) -> bool:
+    return tangent is not None and not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0

@@ -1,0 +1,102 @@
+"""Let `jax.vmap` reach kernels that keep their batch in the last axis."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+Problem = TypeVar("Problem")
+Result = TypeVar("Result")
+
+
+def vectorize(
+    kernel: Callable[[Problem], Result], width: Callable[[Problem], int], often_equal: tuple[str, ...] = ()
+) -> Callable[[Problem], Result]:
+    """The kernel for one problem, a named tuple of arrays, such that any nest of `vmap`s runs in its lanes.
+
+    Args:
+        kernel: Takes arrays with a trailing lane axis, of length 1 if shared, or with none for a single problem.
+        width: The lanes to run at a time on a CPU, given the arrays with their batch axis first.
+        often_equal: Fields to share among the lanes if they turn out equal throughout the batch.
+    """
+
+    def run(batch: Any) -> Any:
+        return _in_blocks(kernel, batch, width(batch) if jax.default_backend() == "cpu" else _size(batch))
+
+    @custom_vmap
+    def batched(batch: Any) -> Any:
+        fields = {name: value for name in often_equal if len(value := getattr(batch, name)) > 1}
+        if not fields:
+            return run(batch)
+        equal = jnp.stack([jnp.all(value == value[:1]) for value in fields.values()]).all()
+        shared = batch._replace(**{name: value[:1] for name, value in fields.items()})
+        return lax.cond(equal, lambda: _broadcast(run(shared), _size(batch)), lambda: run(batch))
+
+    @batched.def_vmap
+    def merge_axes(outer: int, mapped: list[Any], batch: Any) -> tuple[Any, Any]:
+        if not any(jax.tree.leaves(mapped)):
+            result = batched(batch)
+            return result, jax.tree.map(lambda _: False, result)
+        batch = jax.tree.map(lambda leaf, is_mapped: leaf if is_mapped else leaf[None], batch, mapped[0])
+        inner = max(leaf.shape[1] for leaf in jax.tree.leaves(batch))
+
+        def merge(leaf: Array) -> Array:
+            if leaf.shape[:2] == (1, 1):
+                return leaf[0]
+            return jnp.broadcast_to(leaf, (outer, inner, *leaf.shape[2:])).reshape(outer * inner, *leaf.shape[2:])
+
+        result = batched(jax.tree.map(merge, batch))
+        result = jax.tree.map(lambda leaf: leaf.reshape(outer, inner, *leaf.shape[1:]), result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return lambda problem: _first(batched(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], problem)))
+
+
+def lane_shape(arrays: Any, rank: int) -> tuple[int, ...]:
+    """The broadcast shape of the last `rank` axes."""
+    return jnp.broadcast_shapes(*(leaf.shape[leaf.ndim - rank :] for leaf in jax.tree.leaves(arrays)))
+
+
+def _size(batch: Any) -> int:
+    return max(len(leaf) for leaf in jax.tree.leaves(batch))
+
+
+def _first(batch: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], batch)
+
+
+def _broadcast(batch: Any, size: int) -> Any:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape[1:])), batch)
+
+
+def _in_blocks(kernel: Callable[[Any], Any], batch: Any, limit: int) -> Any:
+    """Run blocks of at most `limit` problems in turn, so that the working set stays in cache."""
+    size = _size(batch)
+    blocks = -(-size // limit)
+    width = min(-(-size // (8 * blocks)) * 8, limit, size)
+
+    @jax.jit
+    def run(block: Any) -> Any:
+        if width == 1:
+            return jax.tree.map(lambda leaf: leaf[None], kernel(_first(block)))
+        lanes = lax.optimization_barrier(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), block))
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lax.optimization_barrier(kernel(lanes)))
+
+    def block_at(start: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, width), batch)
+
+    def write(index: Array, results: Any) -> Any:
+        # Slices are clamped to the array, so the last block overlaps its neighbour and nothing needs padding.
+        def place(whole: Array, part: Array) -> Array:
+            return part if len(whole) == 1 else lax.dynamic_update_slice_in_dim(whole, part, index * width, 0)
+
+        return jax.tree.map(place, results, run(block_at(index * width)))
+
+    if blocks == 1:
+        return _broadcast(run(batch), size)
+    shapes = jax.eval_shape(run, block_at(0))
+    empty = jax.tree.map(lambda part: lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype), shapes)
+    return _broadcast(lax.fori_loop(0, blocks, write, empty), size)

@@ -1,0 +1,166 @@
+"""Matrix algebra for the inside of a recursion.
+
+A matrix here has shape (rows, columns, *lanes). The lanes hold independent problems, so that one vector instruction
+serves several of them; a lane axis of length 1 is shared by all. Small operations avoid BLAS and LAPACK, whose call
+costs more than their arithmetic and stops XLA from compiling a loop as one kernel.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core.loops import fold
+from jaxssm.core.routes import anywhere
+
+UNROLL_LIMIT = 16  # terms of a sum that are written out; XLA's own reductions are slow over so few
+BLAS_PRODUCT = 4096  # multiplications from which one product goes to BLAS
+BLAS_SHARED = 400  # entries from which a matrix shared by all lanes goes to BLAS
+LAPACK_SIZE = 8
+
+einsum = functools.partial(jnp.einsum, precision="highest")  # GPUs would otherwise drop float32 to TF32
+dot = functools.partial(jnp.matmul, precision="highest")
+once = lax.optimization_barrier  # stops XLA from recomputing a value for each of its uses
+
+
+def transpose(a: Array) -> Array:
+    return a.swapaxes(0, 1)
+
+
+def symmetrize(a: Array) -> Array:
+    return 0.5 * (a + transpose(a))
+
+
+def identity(size: int, like: Array) -> Array:
+    return jnp.eye(size, dtype=like.dtype).reshape(size, size, *(1,) * (like.ndim - 2))
+
+
+def diagonal(a: Array) -> Array:
+    return jnp.moveaxis(jnp.diagonal(a), -1, 0)
+
+
+def reduce_axis(combine: Callable[[Array, Array], Array], a: Array, axis: int = 0) -> Array:
+    """Fold one short axis with `jnp.add`, `jnp.maximum` or `jnp.minimum`."""
+    if 0 < a.shape[axis] <= UNROLL_LIMIT and a.ndim > 1:
+        return functools.reduce(combine, jnp.unstack(a, axis=axis))
+    return combine.reduce(a, axis=axis)  # type: ignore[attr-defined]
+
+
+def argmax(a: Array) -> Array:
+    """The first index of the largest entry along axis 0. XLA does not vectorise its own argmax."""
+    a = once(a)
+    index = jnp.arange(len(a), dtype=jnp.int32).reshape(len(a), *(1,) * (a.ndim - 1))
+    return reduce_axis(jnp.minimum, jnp.where(a == reduce_axis(jnp.maximum, a), index, len(a) - 1))
+
+
+def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -> Array:
+    """a @ b in every lane, over the ordinary or another semiring."""
+    rows, inner, columns = *a.shape[:2], b.shape[1]
+    a_lanes, b_lanes = math.prod(a.shape[2:]), math.prod(b.shape[2:])
+    if inner == 1:
+        return times(a, b)
+    if plus is jnp.add and a_lanes == 1:
+        large = rows * inner * columns >= BLAS_PRODUCT if b_lanes == 1 else rows * inner >= BLAS_SHARED
+        if large:
+            return dot(a.reshape(rows, inner), b.reshape(inner, -1)).reshape(rows, *b.shape[1:])
+    if a_lanes == b_lanes == 1 or inner > UNROLL_LIMIT:
+        return plus.reduce(times(a[:, :, None], b[None]), axis=1)
+    return once(functools.reduce(plus, (times(a[:, k, None], b[k]) for k in range(inner))))
+
+
+def sandwich(a: Array, b: Array) -> Array:
+    """a @ b @ aᵀ for symmetric b. Rounding must not leave it asymmetric: an unstable a would amplify that."""
+    return symmetrize(matmul(matmul(a, b), transpose(a)))
+
+
+def outer_sum(a: Array, b: Array) -> Array:
+    """Σ_t a[t] @ b[t]ᵀ for stacks of matrices."""
+    if math.prod(a.shape[3:]) > 1 and a.shape[1] * b.shape[1] <= 64:
+        return (a[:, :, None] * b[:, None]).sum((0, 3))
+    return einsum("tic...,tjc...->ij...", a, b)
+
+
+def reciprocal(x: Array, where: Array) -> Array:
+    """1 / x where asked and 0 elsewhere, with finite derivatives."""
+    return jnp.where(where, 1 / jnp.where(where, x, 1), 0)
+
+
+def root(x: Array) -> Array:
+    """√x, with value and derivative 0 where x is not positive."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def safe_log(x: Array) -> Array:
+    """log x, with a derivative of 0 rather than NaN at x = 0."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def ldl(a: Array) -> tuple[Array, Array, Array]:
+    """(L, d, L⁻¹) with a = L diag(d) Lᵀ and L unit lower triangular, for positive semi-definite a.
+
+    A pivot that is rounding noise beside its own diagonal entry becomes 0, so the rank does not depend on units.
+    """
+    size = len(a)
+    eye = jnp.broadcast_to(identity(size, a), a.shape)
+    noise = 4 * size * jnp.finfo(a.dtype).eps * lax.stop_gradient(diagonal(a))
+    index = jnp.arange(size).reshape(size, *(1,) * (a.ndim - 2))
+
+    def eliminate(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        rest, inverse = carry
+        row, inverse_row = once((rest[k], inverse[k]))
+        pivot = jnp.where(row[k] <= noise[k], 0, row[k])
+        column = once(jnp.where(index > k, row * reciprocal(pivot, pivot != 0), 0))
+        return (rest - column[:, None] * row, inverse - column[:, None] * inverse_row), (column, pivot)
+
+    (_, inverse), (columns, pivots) = fold(eliminate, (a, eye), jnp.arange(size))
+    return eye + transpose(columns), pivots, inverse
+
+
+def decorrelate(a: Array, *, singular: bool) -> tuple[Array, Array]:
+    """(W, d) with W a Wᵀ = diag(d) and det W = 1. Without `singular`, a must be positive definite."""
+    size = len(a)
+
+    def by_elimination() -> tuple[Array, Array]:
+        _, pivots, inverse = ldl(a)
+        return inverse, pivots
+
+    def by_lapack() -> tuple[Array, Array]:
+        lower = lax.linalg.cholesky(a.reshape(size, size), symmetrize_input=False)
+        scale = jnp.diagonal(lower)
+        inverse = lax.linalg.triangular_solve(lower, jnp.eye(size, dtype=a.dtype), left_side=True, lower=True)
+        return (scale[:, None] * inverse).reshape(a.shape), (scale**2).reshape(a.shape[1:])
+
+    if size < LAPACK_SIZE or math.prod(a.shape[2:]) > 1:
+        return by_elimination()
+    if not singular:
+        return by_lapack()
+    pivots = jnp.diagonal(lax.linalg.cholesky(lax.stop_gradient(a).reshape(size, size))) ** 2
+    regular = jnp.all(pivots > jnp.finfo(a.dtype).eps ** 0.5 * diagonal(a).ravel())
+    return lax.cond(anywhere(~regular), by_elimination, by_lapack)
+
+
+def keep_observed(cov: Array, seen: Array) -> Array:
+    """The covariance with each unobserved entry replaced by an independent one of unit variance."""
+    return jnp.where(seen[:, None] & seen, cov, identity(len(cov), cov))
+
+
+def stacked_ldl(a: Array) -> tuple[Array, Array, Array]:
+    """`ldl` for the usual layout, (..., size, size)."""
+    lower, pivots, inverse = ldl(jnp.moveaxis(a, (-2, -1), (0, 1)))
+    return jnp.moveaxis(lower, (0, 1), (-2, -1)), jnp.moveaxis(pivots, 0, -1), jnp.moveaxis(inverse, (0, 1), (-2, -1))
+
+
+def psd_factor(a: Array) -> Array:
+    """Lower triangular F with F Fᵀ = a, for a of shape (..., size, size) and any rank."""
+    lower, pivots, _ = stacked_ldl(a)
+    return lower * root(pivots)[..., None, :]
+
+
+def psd_inverse(a: Array) -> tuple[Array, Array]:
+    """A generalised inverse of a, of shape (..., size, size), and the log of the product of its non-zero pivots."""
+    _, pivots, whitener = stacked_ldl(a)
+    inverse = einsum("...ki,...k,...kj->...ij", whitener, reciprocal(pivots, pivots != 0), whitener)
+    return inverse, jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(-1)

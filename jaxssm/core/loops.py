@@ -1,0 +1,89 @@
+"""The scan driver that every recursion uses.
+
+Per-step arrays have time as their first axis. One of length 1 holds for every step and is not copied.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Carry = TypeVar("Carry")
+Step = Callable[[Carry, Any], tuple[Carry, Any]]
+
+# On a CPU, XLA dispatches each operation of a loop separately unless all its buffers are below this many bytes.
+SMALL_BUFFER = 2**16 if jax.version.__version_info__ >= (0, 12) else 2**9
+UNROLLED_STEPS = 3
+
+
+def count_steps(xs: Any) -> int:
+    return max(len(leaf) for leaf in jax.tree.leaves(xs))
+
+
+def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[Carry, Any]:
+    """`lax.scan`, run as a scan over chunks so that the inner loop touches small buffers only.
+
+    Unless chunks divide the steps, some are added at the end with every mask False, which the step must allow for.
+    """
+    steps = count_steps(xs)
+    sizes = [leaf.size for leaf in jax.tree.leaves(carry)]
+    sizes += [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs) if len(leaf) > 1]
+    longest = SMALL_BUFFER // (8 * max(sizes))
+    if longest < 4 or steps <= longest or jax.default_backend() != "cpu":
+        return fold(step, carry, xs, reverse=reverse, unroll=1)
+    inner = functools.partial(fold, step, reverse=reverse, unroll=1)
+    carry, ys = fold(inner, carry, split(xs, piece_length(steps, longest)), reverse=reverse, unroll=1)
+    return carry, join(ys, steps)
+
+
+def fold(step: Step, carry: Carry, xs: Any, *, reverse: bool = False, unroll: int = UNROLLED_STEPS) -> tuple[Carry, Any]:
+    """A flat scan, written out when it has at most `unroll` steps."""
+    steps = count_steps(xs)
+    if steps <= unroll:
+        ys = [None] * steps
+        for t in reversed(range(steps)) if reverse else range(steps):
+            carry, ys[t] = step(carry, jax.tree.map(lambda leaf, t=t: leaf[min(t, len(leaf) - 1)], xs))
+        return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *ys)
+
+    leaves, structure = jax.tree.flatten(xs)
+    fixed = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
+
+    def body(carry: Carry, varying: list[Any]) -> tuple[Carry, Any]:
+        return step(carry, structure.unflatten(a if b is None else b for a, b in zip(varying, fixed, strict=True)))
+
+    return lax.scan(body, carry, [None if len(leaf) == 1 else leaf for leaf in leaves], reverse=reverse)
+
+
+def piece_length(steps: int, longest: int) -> int:
+    """A length of at most `longest` to cut the steps into. One that divides them saves a padded copy."""
+    pieces = -(-steps // longest)
+    exact = (length for length in range(min(longest, steps), max(longest // 4, 1), -1) if steps % length == 0)
+    return next(exact, -(-steps // pieces))
+
+
+def split(xs: Any, length: int) -> Any:
+    """Cut time into pieces of one length. Masks are padded with False, and numbers with their last entry."""
+
+    def cut(leaf: Array) -> Array:
+        if len(leaf) == 1:
+            return leaf[None]
+        if extra := -len(leaf) % length:
+            filler = False if leaf.dtype == bool else leaf[-1]
+            leaf = jnp.concatenate([leaf, jnp.broadcast_to(filler, (extra, *leaf.shape[1:]))])
+        return leaf.reshape(-1, length, *leaf.shape[1:])
+
+    return jax.tree.map(cut, xs)
+
+
+def join(xs: Any, steps: int | None = None) -> Any:
+    """Undo `split`."""
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])[:steps], xs)
+
+
+def before(length: Array, steps: int) -> Array:
+    """The mask of the steps t < length, of shape (steps, *lanes)."""
+    return jnp.arange(steps, dtype=jnp.int32).reshape(steps, *(1,) * length.ndim) < length

@@ -1,0 +1,69 @@
+"""The HMM kernels for one sequence, with their routes, lanes and derivatives attached."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core.derivatives import differentiate_as, with_score
+from jaxssm.core.lanes import vectorize
+from jaxssm.core.routes import Route, choose, retry, route
+from jaxssm.hmm import forward_backward, paths
+from jaxssm.hmm.chain import Chain, lane_width
+from jaxssm.hmm.forward_backward import Inference
+from jaxssm.hmm.numbers import Logarithmic, Scaled
+from jaxssm.hmm.paths import Path
+
+SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
+
+
+def infer(chain: Chain, *wanted: str) -> Inference:
+    """The log-likelihood and the named fields of `Inference`."""
+    return _infer(route(), chain, frozenset(wanted))
+
+
+def log_likelihood(chain: Chain) -> Array:
+    assumed = route()
+
+    def score(chain: Chain, moving: frozenset[str]) -> tuple[Array, dict[str, Array]]:
+        found = _infer(assumed, chain, frozenset(SCORES[name] for name in moving))
+        return found.log_likelihood, {name: getattr(found, SCORES[name]) for name in moving}
+
+    return with_score(lambda chain: _infer(assumed, chain, frozenset()).log_likelihood, score)(chain)
+
+
+def viterbi(chain: Chain) -> Path:
+    best_path = vectorize(partial(paths.best_path, route().parallel), lane_width)
+
+    def along_path(chain: Chain) -> Path:
+        states = best_path(lax.stop_gradient(chain)).states
+        return Path(paths.path_log_prob(chain, states), states)
+
+    return differentiate_as(along_path, best_path)(chain)
+
+
+def sample_posterior(key: Array, chain: Chain) -> Path:
+    """Forward filtering, backward sampling. With Gumbel noise on the scores, the best state is a random draw."""
+    parallel, chain = route().parallel, lax.stop_gradient(chain)
+    found = infer(chain, "log_filtered")
+    scores = found.log_filtered + jax.random.gumbel(key, chain.log_emission.shape, chain.log_emission.dtype)
+    states = vectorize(partial(paths.trace_back, parallel), lane_width)(chain._replace(log_emission=scores))
+    return Path(found.log_likelihood, jnp.where(jnp.isfinite(found.log_likelihood), states, -1))
+
+
+def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
+    scores = jax.random.gumbel(key, (steps, len(initial)), initial.dtype).at[0].add(jnp.log(initial))
+    chain = lax.stop_gradient(Chain(initial, transition, scores, jnp.asarray(steps)))
+    links, parallel = jnp.log(chain.incoming), chain.in_parallel(route().parallel)
+    return paths.walk(chain.log_emission, links, chain.has_predecessor, parallel=parallel, reverse=False)
+
+
+def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
+    careful, fast = (
+        vectorize(partial(forward_backward.infer, number, wanted, assumed.parallel), lane_width)
+        for number in (Logarithmic, Scaled)
+    )
+    plain = (partial(forward_backward.infer, number, wanted, False) for number in (Logarithmic, Scaled))
+    differentiable = partial(choose, assumed, lambda chain: jnp.isnan(fast(chain).log_likelihood), *plain)
+    return differentiate_as(differentiable, partial(retry, assumed, careful, fast))(chain)

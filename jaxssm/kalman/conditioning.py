@@ -1,0 +1,70 @@
+"""Which systems the plain covariance filter can be trusted with, and how the others' priors are split.
+
+Every test is a ratio of variances of the same quantity, so none depends on units.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core.linalg import dot, einsum, ldl, reciprocal
+from jaxssm.kalman.stationary import gramian
+from jaxssm.kalman.system import System, WidePart
+
+
+def needs_care(system: System) -> Array:
+    """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
+    eps = float(jnp.finfo(system.y.dtype).eps)
+    # The smoother's error grows with the square of the first ratio, and the filter's with the second.
+    wide = jnp.diagonal(system.initial_cov) > eps**-0.2 * _posterior_variance(system, len(system.y))
+    signal = _signal(system.emission, system.transition_cov)
+    noise = system.emission_cov
+    if not system.has_diagonal_noise:
+        noise = noise[..., 0] if noise.shape[-1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
+    sound = noise > eps**0.4 * signal
+    if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
+        sound |= (noise == 0) & (signal.min() > 0) & (_signal(system.emission[:1], system.initial_cov[None]) > 0)
+    return wide.any() | ~sound.all()
+
+
+def split_prior(system: System) -> System:
+    """Move all but a sliver of the prior, and the flat part, to `wide` (de Jong's augmented filter).
+
+    The sliver keeps innovation variances positive without observation noise, and the filter stable without process
+    noise. Adding it along a flat direction changes nothing. Derivatives with respect to the prior go through it.
+    """
+    if system.wide is not None:
+        return system
+    fixed, size = lax.stop_gradient(system), len(system.initial_cov)
+    flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
+    scale = _posterior_variance(fixed, size)
+    own = jnp.diagonal(fixed.initial_cov)
+    scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
+
+    basis, variance, _ = ldl(fixed.initial_cov)
+    sliver = float(jnp.finfo(scale.dtype).eps) ** 0.4 * column_scale(basis, scale)
+    moved = variance > 2 * sliver
+    narrow = dot(basis * jnp.where(moved | flat, sliver, variance), basis.T)
+    precision = jnp.where(moved, reciprocal(variance - sliver, moved), 1)
+    wide = WidePart(jnp.where(moved | flat, basis, 0), precision, flat, scale)
+    return system._replace(initial_cov=narrow + (system.initial_cov - fixed.initial_cov), wide=wide)
+
+
+def column_scale(basis: Array, scale: Array) -> Array:
+    """The variance at which each column of the basis moves the state by about its scale."""
+    size = (basis**2 / scale[:, None]).sum(0)
+    return reciprocal(size, size > 0)
+
+
+def _signal(emission: Array, cov: Array) -> Array:
+    return (einsum("tij,tjk->tik", emission, cov) * emission).sum(-1)
+
+
+def _posterior_variance(system: System, steps: int) -> Array:
+    """Roughly how well `steps` steps determine each state, and never better than one step of its noise."""
+    transition, noise = system.transition.mean(0), system.transition_cov.mean(0)
+    own_noise = system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
+    spread = own_noise.mean(0) + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
+    weighted = system.emission * reciprocal(spread, spread > 0)[:, None]
+    per_step = einsum("tci,tcj->ij", weighted, system.emission) / len(weighted)
+    information = jnp.diagonal(gramian(transition.T, per_step, steps))
+    return jnp.maximum(jnp.where(jnp.isnan(information), 0, 1 / jnp.abs(information)), jnp.diagonal(noise))

@@ -1,0 +1,110 @@
+"""The information form, for more channels than states.
+
+By the Woodbury identity the update needs the data only through Cᵀ Σ⁻¹ C and Cᵀ Σ⁻¹ x. Factoring the first gives n
+pseudo-observations with unit noise that say the same about the state, and the ordinary filter runs on those.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxssm.core.linalg import dot, einsum, reciprocal, root, stacked_ldl
+from jaxssm.core.loops import before, fold, join, piece_length, split
+from jaxssm.core.routes import anywhere
+from jaxssm.kalman.forward import LOG_2PI
+from jaxssm.kalman.system import System
+
+EMISSION_SCORES = frozenset({"emission", "emission_cov", "y"})
+
+
+def applies(system: System) -> bool:
+    channels, states = system.emission.shape[1:]
+    return channels > 2 * states and len(system.emission) == len(system.emission_cov) == 1
+
+
+def is_blocked(system: System) -> Array:
+    """Correlated noise cannot be whitened once for all steps if different channels are missing at each."""
+    if system.has_diagonal_noise:
+        return jnp.asarray(False)
+    return jnp.any(jnp.triu(system.emission_cov[0], 1) != 0) & _has_gaps(system)
+
+
+def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str], system: System) -> dict[str, Any]:
+    """The results of `kernel(wanted, system)`, from the collapsed system."""
+    active = before(system.length, len(system.y))
+    seen = (system.seen & active[:, None]).astype(system.y.dtype)
+    whiten, log_variances = _whitener(system)
+    design, y = whiten(system.emission[0].T).T, whiten(system.y)
+
+    # In an orthonormal basis only the gaps, and not the channels' units, can make Cᵀ Σ⁻¹ C ill-conditioned.
+    basis, coordinates = jnp.linalg.qr(design)
+    factor, inverse = _factor_information(basis, system)
+    pseudo = _apply(inverse, dot(seen * y, basis))
+    unexplained = seen * (y - dot(_apply(inverse.mT, pseudo), basis.T))
+    size = basis.shape[1]
+    rest = -0.5 * ((unexplained**2).sum(1) + dot(seen, log_variances + LOG_2PI) - active * size * LOG_2PI)
+
+    ones = jnp.ones((1, size), y.dtype)
+    collapsed = system._replace(emission=dot(factor, coordinates), emission_cov=ones, y=pseudo, seen=ones > 0)
+    scores = wanted & EMISSION_SCORES
+    found = kernel(wanted - scores | ({"smoothed"} if scores else set()), collapsed)
+    found["log_likelihood"] += rest.sum()
+    if "log_normalizers" in wanted:
+        found["log_normalizers"] += rest
+    if scores:
+        found |= _emission_scores(system, whiten, design, y, seen, *found["smoothed"][:2])
+    return {name: found[name] for name in wanted | {"log_likelihood"}}
+
+
+def _has_gaps(system: System) -> Array:
+    return jnp.any(~system.seen & before(system.length, len(system.y))[:, None])
+
+
+def _apply(matrices: Array, vectors: Array) -> Array:
+    return dot(vectors, matrices[0].T) if len(matrices) == 1 else (matrices * vectors[:, None]).sum(-1)
+
+
+def _whitener(system: System) -> tuple[Callable[..., Array], Array]:
+    """A function that multiplies rows by L⁻ᵀ (or by L⁻¹), where Σ = L Lᵀ, and the logs of L's squared diagonal."""
+    noise = system.emission_cov[0]
+    if system.has_diagonal_noise:
+        return lambda rows, back=False: rows * lax.rsqrt(noise), jnp.log(noise)
+    lower = jnp.linalg.cholesky(noise)
+    inverse = solve_triangular(lower, jnp.eye(len(noise), dtype=noise.dtype), lower=True)
+    return lambda rows, back=False: dot(rows, inverse if back else inverse.T), 2 * jnp.log(jnp.diagonal(lower))
+
+
+def _factor_information(basis: Array, system: System) -> tuple[Array, Array]:
+    """For each step, U with Uᵀ U = basisᵀ diag(seen) basis, and a generalised inverse of Uᵀ."""
+    size, steps = basis.shape[1], len(system.seen)
+    squares = (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1)
+
+    def factor(_: None, seen: Array) -> tuple[None, tuple[Array, Array]]:
+        lower, pivots, inverse = stacked_ldl(dot(seen.astype(basis.dtype), squares).reshape(-1, size, size))
+        scale = root(pivots)[..., None]
+        return None, (scale * lower.mT, reciprocal(scale, scale != 0) * inverse)
+
+    def with_gaps() -> tuple[Array, Array]:
+        return join(fold(factor, None, split(system.seen, piece_length(steps, max(2**13 // size**2, 16))), unroll=1)[1], steps)
+
+    eye = jnp.broadcast_to(jnp.eye(size, dtype=basis.dtype), (steps, size, size))
+    return (eye, eye) if steps == 1 and len(system.y) > 1 else lax.cond(anywhere(_has_gaps(system)), with_gaps, lambda: (eye, eye))
+
+
+def _emission_scores(
+    system: System, whiten: Callable[..., Array], design: Array, y: Array, seen: Array, mean: Array, cov: Array
+) -> dict[str, Array]:
+    """Fisher's identity: the expected gradient of log N(x | C z, Σ) under the smoothed states."""
+    error = seen * (y - dot(mean, design.T))
+    shared_cov = einsum("ci,cij->cj", design, einsum("tc,tij->cij", seen, cov))
+    if system.has_diagonal_noise:
+        noise = ((error**2 - seen).sum(0) + (shared_cov * design).sum(1)) / system.emission_cov[0]
+    else:
+        designs = seen[:, :, None] * design
+        noise = dot(error.T, error) - jnp.diag(seen.sum(0)) + einsum("tci,tij,tdj->cd", designs, cov, designs)
+        noise = whiten(whiten(noise, back=True).T, back=True)
+    emission = whiten((dot(error.T, mean) - shared_cov).T, back=True).T
+    return {"emission": emission[None], "emission_cov": 0.5 * noise[None], "y": -whiten(error, back=True)}

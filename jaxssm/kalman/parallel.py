@@ -1,0 +1,87 @@
+"""The filter and smoother, parallel in time (Särkkä and García-Fernández, 2021), with segments for steps.
+
+A segment's summary comes from the ordinary passes, run with extra columns that follow the effect of its start.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxssm.core.linalg import identity, matmul, outer_sum, sandwich, symmetrize, transpose
+from jaxssm.core.parallel import chunk_starts
+from jaxssm.kalman.backward import backward_passes
+from jaxssm.kalman.forward import forward_passes
+from jaxssm.kalman.segments import Passes
+
+
+class Affine(NamedTuple):
+    """Takes a Gaussian (μ, P) to (matrix μ + offset, matrix P matrixᵀ + cov)."""
+
+    matrix: Array
+    offset: Array
+    cov: Array
+
+    def then(self, later: "Affine") -> "Affine":
+        matrix, offset = matmul(later.matrix, self.matrix), matmul(later.matrix, self.offset) + later.offset
+        return Affine(matrix, offset, sandwich(later.matrix, self.cov) + later.cov)
+
+
+class Filtering(NamedTuple):
+    """Given a segment's start s: the next one's start, and the likelihood exp(pullᵀ s − ½ sᵀ information s)."""
+
+    move: Affine
+    pull: Array
+    information: Array
+
+    def then(self, later: "Filtering") -> "Filtering":
+        matrix, offset, cov = self.move
+        shrink = identity(len(cov), cov) + matmul(cov, later.information)
+        shrink = jnp.moveaxis(jnp.linalg.inv(jnp.moveaxis(shrink, (0, 1), (-2, -1))), (-2, -1), (0, 1))
+        matrix, cov = matmul(shrink, matrix), symmetrize(matmul(shrink, cov))
+        surprise = later.pull - matmul(later.information, offset)
+        return Filtering(
+            Affine(matrix, offset + matmul(cov, surprise), cov).then(later.move),
+            self.pull + matmul(transpose(matrix), surprise),
+            self.information + symmetrize(matmul(transpose(matrix), matmul(later.information, self.move.matrix))),
+        )
+
+
+def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
+    """A segment starts from its first prediction less that step's noise, which keeps every innovation variance positive."""
+    structure, data = _to_lanes(inputs)
+    cov, mean = cov[..., None], mean[..., None]
+    leaving = jnp.where(structure.continues[-1], structure.transition_cov[-1], 0)
+    entering = jnp.where(jnp.arange(leaving.shape[-1]) == 0, cov, jnp.roll(leaving, 1, -1))
+    end, columns, found = forward_passes(False, frozenset({"standardized"}))(entering, _probe(mean, entering), structure, data)
+    rows = found["standardized"].reshape(-1, len(cov) + 1, 1, *columns.shape[2:])
+    gram, zero = outer_sum(rows, rows), jnp.zeros_like(cov)
+    summaries = Filtering(Affine(columns[:, 1:], columns[:, :1], end - leaving), -gram[1:, :1], gram[1:, 1:])
+    starts = chunk_starts(Filtering(Affine(zero, mean, zero), 0 * mean, zero), summaries, Filtering.then).move
+    return _from_lanes(passes(starts.cov + entering, starts.offset, structure, data)[2])
+
+
+def backward(passes: Passes, information: Array, r: Array, inputs: Any) -> tuple[Array, Array, Any]:
+    (structure, gain, _), (innovation, _) = inputs = _to_lanes(inputs)
+    zero, r = information[..., None] + jnp.zeros_like(structure.continues[0], information.dtype), r[..., None]
+    nothing = backward_passes(frozenset(), frozenset())
+    end, columns, _ = nothing(zero, _probe(r, zero), (structure, gain, None), (innovation, None))
+    summaries = Affine(columns[:, 1:], columns[:, :1], symmetrize(end))
+    starts = chunk_starts(Affine(zero, r, zero), summaries, Affine.then, reverse=True)
+    information, r, results = passes(starts.cov, starts.offset, *inputs)
+    return information[..., 0], r[..., 0], _from_lanes(results)
+
+
+def _probe(mean: Array, cov: Array) -> Array:
+    """Columns (0, I) in every lane."""
+    zero = jnp.zeros_like(mean + cov)
+    return jnp.concatenate([zero[:, :1], zero + identity(len(cov), cov)], 1)
+
+
+def _to_lanes(segments: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), segments)
+
+
+def _from_lanes(segments: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), segments)
