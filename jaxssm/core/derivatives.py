@@ -18,7 +18,9 @@ def differentiate_as(plain: Callable[..., Result], tuned: Callable[..., Result])
     return function
 
 
-def with_score(value: Callable[..., Array], score: Callable[..., tuple[Array, dict[str, Array]]]) -> Callable[..., Array]:
+def with_score(
+    value: Callable[..., Array], score: Callable[..., tuple[Array, dict[str, Array]]]
+) -> Callable[..., Array]:
     """A scalar function of one named tuple, whose gradient comes from `score(problem, names of the fields wanted)`."""
     function = jax.custom_jvp(lambda problem: value(problem))
 

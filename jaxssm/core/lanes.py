@@ -86,7 +86,9 @@ def _in_blocks(kernel: Callable[[Any], Any], batch: Any, limit: int) -> Any:
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lax.optimization_barrier(kernel(lanes)))
 
     def block_at(start: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, width), batch)
+        return jax.tree.map(
+            lambda leaf: leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, width), batch
+        )
 
     def write(index: Array, results: Any) -> Any:
         # Slices are clamped to the array, so the last block overlaps its neighbour and nothing needs padding.
@@ -98,5 +100,7 @@ def _in_blocks(kernel: Callable[[Any], Any], batch: Any, limit: int) -> Any:
     if blocks == 1:
         return _broadcast(run(batch), size)
     shapes = jax.eval_shape(run, block_at(0))
-    empty = jax.tree.map(lambda part: lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype), shapes)
+    empty = jax.tree.map(
+        lambda part: lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype), shapes
+    )
     return _broadcast(lax.fori_loop(0, blocks, write, empty), size)

@@ -20,6 +20,7 @@ UNROLL_LIMIT = 16  # terms of a sum that are written out; XLA's own reductions a
 BLAS_PRODUCT = 4096  # multiplications from which one product goes to BLAS
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes goes to BLAS
 LAPACK_SIZE = 8
+LOG_2PI = math.log(2 * math.pi)
 
 einsum = functools.partial(jnp.einsum, precision="highest")  # GPUs would otherwise drop float32 to TF32
 dot = functools.partial(jnp.matmul, precision="highest")
@@ -28,6 +29,15 @@ once = lax.optimization_barrier  # stops XLA from recomputing a value for each o
 
 def transpose(a: Array) -> Array:
     return a.swapaxes(0, 1)
+
+
+def to_lanes(a: Array) -> Array:
+    """From the usual layout, (..., rows, columns)."""
+    return jnp.moveaxis(a, (-2, -1), (0, 1))
+
+
+def from_lanes(a: Array) -> Array:
+    return jnp.moveaxis(a, (0, 1), (-2, -1))
 
 
 def symmetrize(a: Array) -> Array:
@@ -69,6 +79,11 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
     if a_lanes == b_lanes == 1 or inner > UNROLL_LIMIT:
         return plus.reduce(times(a[:, :, None], b[None]), axis=1)
     return once(functools.reduce(plus, (times(a[:, k, None], b[k]) for k in range(inner))))
+
+
+def apply(matrices: Array, vectors: Array) -> Array:
+    """matrices[t] @ vectors[t], in the usual layout. A single matrix holds for all steps."""
+    return dot(vectors, matrices[0].T) if len(matrices) == 1 else reduce_axis(jnp.add, matrices * vectors[:, None], 2)
 
 
 def sandwich(a: Array, b: Array) -> Array:
@@ -128,17 +143,17 @@ def decorrelate(a: Array, *, singular: bool) -> tuple[Array, Array]:
         return inverse, pivots
 
     def by_lapack() -> tuple[Array, Array]:
-        lower = lax.linalg.cholesky(a.reshape(size, size), symmetrize_input=False)
-        scale = jnp.diagonal(lower)
-        inverse = lax.linalg.triangular_solve(lower, jnp.eye(size, dtype=a.dtype), left_side=True, lower=True)
-        return (scale[:, None] * inverse).reshape(a.shape), (scale**2).reshape(a.shape[1:])
+        lower = lax.linalg.cholesky(from_lanes(a), symmetrize_input=False)
+        eye = jnp.broadcast_to(jnp.eye(size, dtype=a.dtype), lower.shape)
+        scale = diagonal(to_lanes(lower))
+        return scale[:, None] * to_lanes(lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)), scale**2
 
-    if size < LAPACK_SIZE or math.prod(a.shape[2:]) > 1:
+    if size < (LAPACK_SIZE if math.prod(a.shape[2:]) == 1 else UNROLL_LIMIT):
         return by_elimination()
     if not singular:
         return by_lapack()
-    pivots = jnp.diagonal(lax.linalg.cholesky(lax.stop_gradient(a).reshape(size, size))) ** 2
-    regular = jnp.all(pivots > jnp.finfo(a.dtype).eps ** 0.5 * diagonal(a).ravel())
+    pivots = diagonal(to_lanes(lax.linalg.cholesky(from_lanes(lax.stop_gradient(a))))) ** 2
+    regular = jnp.all(pivots > jnp.finfo(a.dtype).eps ** 0.5 * diagonal(a))
     return lax.cond(anywhere(~regular), by_elimination, by_lapack)
 
 
@@ -149,8 +164,8 @@ def keep_observed(cov: Array, seen: Array) -> Array:
 
 def stacked_ldl(a: Array) -> tuple[Array, Array, Array]:
     """`ldl` for the usual layout, (..., size, size)."""
-    lower, pivots, inverse = ldl(jnp.moveaxis(a, (-2, -1), (0, 1)))
-    return jnp.moveaxis(lower, (0, 1), (-2, -1)), jnp.moveaxis(pivots, 0, -1), jnp.moveaxis(inverse, (0, 1), (-2, -1))
+    lower, pivots, inverse = ldl(to_lanes(a))
+    return from_lanes(lower), jnp.moveaxis(pivots, 0, -1), from_lanes(inverse)
 
 
 def psd_factor(a: Array) -> Array:
@@ -161,6 +176,6 @@ def psd_factor(a: Array) -> Array:
 
 def psd_inverse(a: Array) -> tuple[Array, Array]:
     """A generalised inverse of a, of shape (..., size, size), and the log of the product of its non-zero pivots."""
-    _, pivots, whitener = stacked_ldl(a)
-    inverse = einsum("...ki,...k,...kj->...ij", whitener, reciprocal(pivots, pivots != 0), whitener)
-    return inverse, jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(-1)
+    whitener, pivots = decorrelate(to_lanes(a), singular=True)
+    inverse = einsum("ki...,kj...->...ij", whitener * reciprocal(pivots, pivots != 0)[:, None], whitener)
+    return inverse, jnp.log(jnp.where(pivots == 0, 1, pivots)).sum(0)

@@ -40,7 +40,9 @@ def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[C
     return carry, join(ys, steps)
 
 
-def fold(step: Step, carry: Carry, xs: Any, *, reverse: bool = False, unroll: int = UNROLLED_STEPS) -> tuple[Carry, Any]:
+def fold(
+    step: Step, carry: Carry, xs: Any, *, reverse: bool = False, unroll: int = UNROLLED_STEPS
+) -> tuple[Carry, Any]:
     """A flat scan, written out when it has at most `unroll` steps."""
     steps = count_steps(xs)
     if steps <= unroll:

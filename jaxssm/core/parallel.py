@@ -40,21 +40,21 @@ def parallel_scan(
     `nothing` is the summary of no steps, `extend` adds a step to a summary, and `first` holds the initial carry in the
     form of a summary. They have the lanes of the carry.
     """
-    lanes = to_lanes(xs)
+    lanes = _side_by_side(xs)
     chunks = -(-count_steps(xs) // CHUNK)
     nothing = jnp.broadcast_to(nothing[..., None], (*nothing.shape, chunks))
     summaries, _ = scan(lambda summary, x: (extend(summary, x), None), nothing, lanes, reverse=reverse)
     starts = carry_of(chunk_starts(first[..., None], summaries, combine, reverse))
     ends, ys = scan(step, starts, lanes, reverse=reverse)
-    return jax.tree.map(lambda leaf: leaf[..., 0 if reverse else -1], ends), from_lanes(ys, count_steps(xs))
+    return jax.tree.map(lambda leaf: leaf[..., 0 if reverse else -1], ends), _in_sequence(ys, count_steps(xs))
 
 
-def to_lanes(xs: Any) -> Any:
+def _side_by_side(xs: Any) -> Any:
     """(steps, ...) to (CHUNK, ..., chunks)."""
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), split(xs, CHUNK))
 
 
-def from_lanes(xs: Any, steps: int | None = None) -> Any:
+def _in_sequence(xs: Any, steps: int | None = None) -> Any:
     return join(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), xs), steps)
 
 

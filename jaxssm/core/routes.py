@@ -51,7 +51,11 @@ def undefined(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def choose(
-    assumed: Route, is_hard: Callable[..., Array], careful: Callable[..., Result], fast: Callable[..., Result], *args: Any
+    assumed: Route,
+    is_hard: Callable[..., Array],
+    careful: Callable[..., Result],
+    fast: Callable[..., Result],
+    *args: Any,
 ) -> Result:
     """Run the careful kernel if any sequence needs it, and the fast one otherwise."""
     if assumed.careful:

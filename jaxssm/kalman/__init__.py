@@ -1,0 +1,6 @@
+"""Kalman kernels on arrays, for one sequence. Batch them with `jax.vmap`. They check nothing: `LDS` does that."""
+
+from jaxssm.kalman.kernels import infer, log_likelihood
+from jaxssm.kalman.system import System
+
+__all__ = ["System", "infer", "log_likelihood"]

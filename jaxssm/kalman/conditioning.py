@@ -14,16 +14,22 @@ from jaxssm.kalman.system import System, WidePart
 def needs_care(system: System) -> Array:
     """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
     eps = float(jnp.finfo(system.y.dtype).eps)
-    # The smoother's error grows with the square of the first ratio, and the filter's with the second.
-    wide = jnp.diagonal(system.initial_cov) > eps**-0.2 * _posterior_variance(system, len(system.y))
     signal = _signal(system.emission, system.transition_cov)
     noise = system.emission_cov
     if not system.has_diagonal_noise:
-        noise = noise[..., 0] if noise.shape[-1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
+        noise = (
+            noise[..., 0] if noise.shape[-1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
+        )
     sound = noise > eps**0.4 * signal
     if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
         sound |= (noise == 0) & (signal.min() > 0) & (_signal(system.emission[:1], system.initial_cov[None]) > 0)
-    return wide.any() | ~sound.all()
+    return has_wide_prior(system, len(system.y)) | ~sound.all()
+
+
+def has_wide_prior(system: System, steps: int) -> Array:
+    """The plain smoother's error grows with the square of the ratio of prior to posterior variance."""
+    limit = float(jnp.finfo(system.y.dtype).eps) ** -0.2
+    return jnp.any(jnp.diagonal(system.initial_cov) > limit * _posterior_variance(system, steps))
 
 
 def split_prior(system: System) -> System:
@@ -62,7 +68,9 @@ def _signal(emission: Array, cov: Array) -> Array:
 def _posterior_variance(system: System, steps: int) -> Array:
     """Roughly how well `steps` steps determine each state, and never better than one step of its noise."""
     transition, noise = system.transition.mean(0), system.transition_cov.mean(0)
-    own_noise = system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
+    own_noise = (
+        system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
+    )
     spread = own_noise.mean(0) + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
     weighted = system.emission * reciprocal(spread, spread > 0)[:, None]
     per_step = einsum("tci,tcj->ij", weighted, system.emission) / len(weighted)

@@ -1,18 +1,15 @@
 """The Kalman filter (Bishop 13.88 to 13.92)."""
 
-import math
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import diagonal, matmul, reduce_axis, root, sandwich
+from jaxssm.core.linalg import LOG_2PI, diagonal, matmul, reduce_axis, root, sandwich
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.segments import Passes, Structure
 from jaxssm.kalman.steps import condition_cov, condition_mean, widen
-
-LOG_2PI = math.log(2 * math.pi)
 
 
 def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
@@ -52,7 +49,13 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
             log_scale += _contradictions(structure.groups.seen & (gain.precision == 0), innovation[:, :, :, 0], y)
         log_normalizers = log_scale - 0.5 * _over_channels(gain.precision * innovation[:, :, :, 0] ** 2)
         standardized = root(gain.precision)[:, :, :, None] * innovation
-        results = keep(gain=gain, innovation=innovation, log_normalizers=log_normalizers, log_scale=log_scale, standardized=standardized)
+        results = keep(
+            gain=gain,
+            innovation=innovation,
+            log_normalizers=log_normalizers,
+            log_scale=log_scale,
+            standardized=standardized,
+        )
         return mean, results | kept_covs | kept_means
 
     return Passes(covariances, means)

@@ -24,7 +24,7 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """`log_likelihood`, and the wanted results of either the filter or the smoother. They are 0 in the padding.
 
     The filter's are `log_normalizers`, the `predicted` and `filtered` moments, and the `final` belief. The smoother's are
-    the `smoothed` moments, `cross_cov`, `cov_sums` (over the first step, all steps and all but the last), and the score
+    the `smoothed` moments, their `mean` alone, `cross_cov`, `cov_sums` (over the first step, all steps and all but the last), and the score
     of any field of the system, under its name.
     """
     found = _filter(plan, wanted, system) if wanted & FILTER_RESULTS else _smooth(plan, wanted, system)
@@ -32,9 +32,12 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
 
 
 def _forward(plan: Plan, system: System, cut: Segments, wanted: set[str]) -> tuple[dict[str, Any], Array | None]:
-    passes = forward_passes(plan.careful, frozenset(wanted | ({"log_scale", "standardized"} if plan.careful else {"log_normalizers"})))
+    passes = forward_passes(
+        plan.careful,
+        frozenset(wanted | ({"log_scale", "standardized"} if system.wide is not None else {"log_normalizers"})),
+    )
     size, lanes = len(system.initial_cov), system.lanes
-    columns = [system.initial_mean[:, None], *([system.wide.basis] if plan.careful else [])]
+    columns = [system.initial_mean[:, None], *([system.wide.basis] if system.wide is not None else [])]
     mean = jnp.concatenate([jnp.broadcast_to(part, part.shape[:2] + lanes) for part in columns], 1)
     cov = jnp.broadcast_to(system.initial_cov, (size, size, *system.covariance_lanes))
     cov, mean = (jnp.where(system.length > 0, start, 0) for start in (cov, mean))
@@ -46,14 +49,17 @@ def _forward(plan: Plan, system: System, cut: Segments, wanted: set[str]) -> tup
 
 
 def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-    stages = [stage for stage in ("predicted", "filtered") if stage in wanted or (stage == "filtered" and "final" in wanted)]
+    stages = [
+        stage for stage in ("predicted", "filtered") if stage in wanted or (stage == "filtered" and "final" in wanted)
+    ]
     kept = {f"{stage}_{moment}" for stage in stages for moment in ("mean", "cov")}
     trace = join(_forward(plan, system, segments.cut(plan, system), kept)[0], len(system.y))
-    found = _in_each_lane(system, _integrate_filter, trace, system.wide, system.length) if plan.careful else {}
-    if not plan.careful:
+    if system.wide is not None:
+        found = _in_each_lane(system, _integrate_filter, trace, system.wide, system.length)
+    else:
         found = {stage: Moments(trace[f"{stage}_mean"][:, :, 0], _symmetric(trace[f"{stage}_cov"])) for stage in stages}
         found["log_normalizers"] = trace["log_normalizers"]
-    if "final" in wanted and not plan.careful:
+    if "final" in wanted and system.wide is None:
         mean, cov = _in_each_lane(system, _last, found["filtered"][:2], system.length)
         zero = jnp.zeros_like(mean)
         found["final"] = Belief(mean, cov, WidePart(jnp.zeros_like(cov), zero + 1, zero > 0, zero + 1))
@@ -68,20 +74,26 @@ def _integrate_filter(trace: dict[str, Array], prior: WidePart, length: Array) -
     for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None))):
         if f"{stage}_mean" in trace:
             columns = linalg.dot(trace[f"{stage}_mean"], mixing[known])
-            found[stage], _ = wide.integrate(columns, trace[f"{stage}_cov"], flat[known], prior, mixing[known])
+            found[stage], finite = wide.integrate(columns, trace[f"{stage}_cov"], flat[known], prior, mixing[known])
     if "filtered" in found:
-        columns, cov, flat = _last((columns, trace["filtered_cov"], flat[1:]), length)
-        found["final"] = Belief(columns[:, 0], cov, WidePart(columns[:, 1:], jnp.ones_like(prior.precision), flat, prior.scale))
+        (mean, _, unknown), finite, cov, flat = _last(
+            (found["filtered"], finite, trace["filtered_cov"], flat[1:]), length
+        )
+        found["final"] = Belief(
+            mean, cov, WidePart(finite + unknown, jnp.ones_like(prior.precision), flat, prior.scale)
+        )
     return found
 
 
 def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     steps, cut = len(system.y), segments.cut(plan, system)
-    needed = wanted | ({"mean", "cov"} if wanted & {"smoothed", "cross_cov", "cov_sums"} else set())
+    needed = wanted | ({"mean", "cov"} if wanted & {"smoothed", "mean", "cross_cov", "cov_sums"} else set())
     kept = {"gain", "innovation"} if wanted else set()
-    trace, steady = _forward(plan, system, cut, kept | ({"filtered_mean", "filtered_cov"} if needed & NEED_FILTERED else set()))
+    trace, steady = _forward(
+        plan, system, cut, kept | ({"filtered_mean", "filtered_cov"} if needed & NEED_FILTERED else set())
+    )
 
-    if plan.careful:
+    if system.wide is not None:
         rows = trace["standardized"].reshape(1, -1, *trace["standardized"].shape[4:])
         resolved = _in_each_lane(system, wide.resolve, rows, system.wide)
         log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[0]
@@ -94,10 +106,18 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
         return {"log_likelihood": log_likelihood}
 
     found = _backward(plan, system, cut, trace, steady, needed)
-    if "mean" in needed and plan.careful:
-        found |= _in_each_lane(system, _integrate_smoother, {name: found.get(name) for name in ("mean", "cov", "cross_cov")}, resolved, system.wide)
+    if "mean" in needed and system.wide is not None:
+        found |= _in_each_lane(
+            system,
+            _integrate_smoother,
+            {name: found.get(name) for name in ("mean", "cov", "cross_cov")},
+            resolved,
+            system.wide,
+        )
     elif "mean" in needed:
         found["smoothed"] = Moments(found["mean"][:, :, 0], found["cov"])
+    if "mean" in wanted:
+        found["mean"] = found["smoothed"].mean
     if "cross_cov" in wanted:
         found["cross_cov"] = jnp.where(before(system.length - 1, steps)[:, None, None], found["cross_cov"], 0)
     if "cov_sums" in wanted:

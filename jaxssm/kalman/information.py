@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxssm.core.linalg import dot, einsum, reciprocal, root, stacked_ldl
+from jaxssm.core.linalg import LOG_2PI, apply, dot, einsum, reciprocal, root, stacked_ldl
 from jaxssm.core.loops import before, fold, join, piece_length, split
 from jaxssm.core.routes import anywhere
-from jaxssm.kalman.forward import LOG_2PI
 from jaxssm.kalman.system import System
 
 EMISSION_SCORES = frozenset({"emission", "emission_cov", "y"})
@@ -42,8 +41,8 @@ def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str],
     # In an orthonormal basis only the gaps, and not the channels' units, can make Cᵀ Σ⁻¹ C ill-conditioned.
     basis, coordinates = jnp.linalg.qr(design)
     factor, inverse = _factor_information(basis, system)
-    pseudo = _apply(inverse, dot(seen * y, basis))
-    unexplained = seen * (y - dot(_apply(inverse.mT, pseudo), basis.T))
+    pseudo = apply(inverse, dot(seen * y, basis))
+    unexplained = seen * (y - dot(apply(inverse.mT, pseudo), basis.T))
     size = basis.shape[1]
     rest = -0.5 * ((unexplained**2).sum(1) + dot(seen, log_variances + LOG_2PI) - active * size * LOG_2PI)
 
@@ -61,10 +60,6 @@ def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str],
 
 def _has_gaps(system: System) -> Array:
     return jnp.any(~system.seen & before(system.length, len(system.y))[:, None])
-
-
-def _apply(matrices: Array, vectors: Array) -> Array:
-    return dot(vectors, matrices[0].T) if len(matrices) == 1 else (matrices * vectors[:, None]).sum(-1)
 
 
 def _whitener(system: System) -> tuple[Callable[..., Array], Array]:
@@ -88,10 +83,16 @@ def _factor_information(basis: Array, system: System) -> tuple[Array, Array]:
         return None, (scale * lower.mT, reciprocal(scale, scale != 0) * inverse)
 
     def with_gaps() -> tuple[Array, Array]:
-        return join(fold(factor, None, split(system.seen, piece_length(steps, max(2**13 // size**2, 16))), unroll=1)[1], steps)
+        return join(
+            fold(factor, None, split(system.seen, piece_length(steps, max(2**13 // size**2, 16))), unroll=1)[1], steps
+        )
 
     eye = jnp.broadcast_to(jnp.eye(size, dtype=basis.dtype), (steps, size, size))
-    return (eye, eye) if steps == 1 and len(system.y) > 1 else lax.cond(anywhere(_has_gaps(system)), with_gaps, lambda: (eye, eye))
+    return (
+        (eye, eye)
+        if steps == 1 and len(system.y) > 1
+        else lax.cond(anywhere(_has_gaps(system)), with_gaps, lambda: (eye, eye))
+    )
 
 
 def _emission_scores(

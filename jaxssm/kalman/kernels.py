@@ -13,7 +13,7 @@ from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, route
 from jaxssm.kalman import conditioning, inference, information
 from jaxssm.kalman.segments import Plan
-from jaxssm.kalman.system import Moments, System
+from jaxssm.kalman.system import Belief, Moments, System
 
 LANE_STATES = 16  # above this, a sequence with covariances of its own fills the vector units alone
 
@@ -31,6 +31,12 @@ def log_likelihood(system: System) -> Array:
         return found["log_likelihood"], found
 
     return with_score(lambda system: score(system, frozenset())[0], score)(_mark_gaps(system))
+
+
+def update(system: System) -> tuple[Belief, Array]:
+    """Absorb a single observation. The belief keeps its form, so it can be the carry of a loop."""
+    found = inference.infer(Plan(careful=True, shortcuts=False), frozenset({"final"}), _mark_gaps(system))
+    return found["final"]._replace(wide=None) if system.wide is None else found["final"], found["log_likelihood"]
 
 
 def _mark_gaps(system: System) -> System:
@@ -70,7 +76,9 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
 
 
 def _without_unknown(found: dict[str, Any]) -> dict[str, Any]:
-    return {name: value._replace(unknown=None) if isinstance(value, Moments) else value for name, value in found.items()}
+    return {
+        name: value._replace(unknown=None) if isinstance(value, Moments) else value for name, value in found.items()
+    }
 
 
 def _lane_width(batch: System) -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import identity, matmul, outer_sum, sandwich, symmetrize, transpose
+from jaxssm.core.linalg import from_lanes, identity, matmul, outer_sum, sandwich, symmetrize, to_lanes, transpose
 from jaxssm.core.parallel import chunk_starts
 from jaxssm.kalman.backward import backward_passes
 from jaxssm.kalman.forward import forward_passes
@@ -37,8 +37,7 @@ class Filtering(NamedTuple):
 
     def then(self, later: "Filtering") -> "Filtering":
         matrix, offset, cov = self.move
-        shrink = identity(len(cov), cov) + matmul(cov, later.information)
-        shrink = jnp.moveaxis(jnp.linalg.inv(jnp.moveaxis(shrink, (0, 1), (-2, -1))), (-2, -1), (0, 1))
+        shrink = to_lanes(jnp.linalg.inv(from_lanes(identity(len(cov), cov) + matmul(cov, later.information))))
         matrix, cov = matmul(shrink, matrix), symmetrize(matmul(shrink, cov))
         surprise = later.pull - matmul(later.information, offset)
         return Filtering(
@@ -50,27 +49,29 @@ class Filtering(NamedTuple):
 
 def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
     """A segment starts from its first prediction less that step's noise, which keeps every innovation variance positive."""
-    structure, data = _to_lanes(inputs)
+    structure, data = _side_by_side(inputs)
     cov, mean = cov[..., None], mean[..., None]
     leaving = jnp.where(structure.continues[-1], structure.transition_cov[-1], 0)
     entering = jnp.where(jnp.arange(leaving.shape[-1]) == 0, cov, jnp.roll(leaving, 1, -1))
-    end, columns, found = forward_passes(False, frozenset({"standardized"}))(entering, _probe(mean, entering), structure, data)
+    end, columns, found = forward_passes(False, frozenset({"standardized"}))(
+        entering, _probe(mean, entering), structure, data
+    )
     rows = found["standardized"].reshape(-1, len(cov) + 1, 1, *columns.shape[2:])
     gram, zero = outer_sum(rows, rows), jnp.zeros_like(cov)
     summaries = Filtering(Affine(columns[:, 1:], columns[:, :1], end - leaving), -gram[1:, :1], gram[1:, 1:])
     starts = chunk_starts(Filtering(Affine(zero, mean, zero), 0 * mean, zero), summaries, Filtering.then).move
-    return _from_lanes(passes(starts.cov + entering, starts.offset, structure, data)[2])
+    return _in_sequence(passes(starts.cov + entering, starts.offset, structure, data)[2])
 
 
 def backward(passes: Passes, information: Array, r: Array, inputs: Any) -> tuple[Array, Array, Any]:
-    (structure, gain, _), (innovation, _) = inputs = _to_lanes(inputs)
+    (structure, gain, _), (innovation, _) = inputs = _side_by_side(inputs)
     zero, r = information[..., None] + jnp.zeros_like(structure.continues[0], information.dtype), r[..., None]
     nothing = backward_passes(frozenset(), frozenset())
     end, columns, _ = nothing(zero, _probe(r, zero), (structure, gain, None), (innovation, None))
     summaries = Affine(columns[:, 1:], columns[:, :1], symmetrize(end))
     starts = chunk_starts(Affine(zero, r, zero), summaries, Affine.then, reverse=True)
     information, r, results = passes(starts.cov, starts.offset, *inputs)
-    return information[..., 0], r[..., 0], _from_lanes(results)
+    return information[..., 0], r[..., 0], _in_sequence(results)
 
 
 def _probe(mean: Array, cov: Array) -> Array:
@@ -79,9 +80,9 @@ def _probe(mean: Array, cov: Array) -> Array:
     return jnp.concatenate([zero[:, :1], zero + identity(len(cov), cov)], 1)
 
 
-def _to_lanes(segments: Any) -> Any:
+def _side_by_side(segments: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), segments)
 
 
-def _from_lanes(segments: Any) -> Any:
+def _in_sequence(segments: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), segments)

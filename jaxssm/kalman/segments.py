@@ -59,7 +59,9 @@ def in_parallel(plan: Plan, system: System) -> bool:
 def cut(plan: Plan, system: System) -> Segments:
     (steps, channels), states = system.y.shape[:2], len(system.initial_cov)
     cov_lanes = system.covariance_lanes
-    together = not system.has_diagonal_noise or (states >= BLOCK_STATES and 8 <= channels <= states and math.prod(cov_lanes) == 1)
+    together = not system.has_diagonal_noise or (
+        states >= BLOCK_STATES and 8 <= channels <= states and math.prod(cov_lanes) == 1
+    )
 
     def grouped(a: Array) -> Array:
         return a[:, None] if together else a[:, :, None]
@@ -71,7 +73,9 @@ def cut(plan: Plan, system: System) -> Segments:
     groups = Group(grouped(system.emission), noise, grouped(seen))
     structure = Structure(system.transition, system.transition_cov, groups, loops.before(system.length - 1, steps))
 
-    largest = max(states, channels) * max(states * math.prod(cov_lanes), math.prod(system.lanes) * (1 + plan.careful * states))
+    largest = max(states, channels) * max(
+        states * math.prod(cov_lanes), math.prod(system.lanes) * (1 + plan.careful * states)
+    )
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
     segments = Segments(structure, system.transition_offset, grouped(system.y))
     return loops.split(segments, parallel.CHUNK if in_parallel(plan, system) else length)

@@ -30,7 +30,9 @@ def stationary_cov(transition: Array, noise: Array) -> Array:
     def residual(cov: Array) -> Array:
         return cov - dot(dot(transition, cov), transition.T)
 
-    return symmetrize(lax.custom_linear_solve(residual, noise, partial(solve, transition), partial(solve, transition.T)))
+    return symmetrize(
+        lax.custom_linear_solve(residual, noise, partial(solve, transition), partial(solve, transition.T))
+    )
 
 
 def _double(power: Array, total: Array) -> tuple[Array, Array]:

@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.linalg import decorrelate, diagonal, identity, keep_observed, matmul, once, reciprocal, symmetrize, transpose
+from jaxssm.core.linalg import (
+    decorrelate,
+    diagonal,
+    identity,
+    keep_observed,
+    matmul,
+    once,
+    reciprocal,
+    symmetrize,
+    transpose,
+)
 
 
 class Group(NamedTuple):
@@ -43,7 +53,9 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
     careful = careful_about is not None
     cross = matmul(design, cov)
     total = matmul(cross, transpose(design)) + noise
-    whitener, variance = decorrelate(keep_observed(total, seen), singular=careful) if len(seen) > 1 else (None, total[0])
+    whitener, variance = (
+        decorrelate(keep_observed(total, seen), singular=careful) if len(seen) > 1 else (None, total[0])
+    )
     if careful_about is not None:
         rounding = 16 * jnp.finfo(cov.dtype).eps * matmul(design**2, lax.stop_gradient(careful_about)[:, None])[:, 0]
         seen &= ~(variance <= jnp.where(diagonal(noise) == 0, rounding, 0))  # a channel known beforehand says nothing
@@ -81,7 +93,9 @@ def retrace_cov(information: Array, x: tuple[Array, Gain]) -> tuple[Array, Array
     design = gain.whiten(design)
     weighted = matmul(gain.weights, information)
     one_sided = information - matmul(transpose(weighted), design)
-    information = one_sided + matmul(transpose(design), gain.precision[:, None] * design - matmul(gain.weights, one_sided))
+    information = one_sided + matmul(
+        transpose(design), gain.precision[:, None] * design - matmul(gain.weights, one_sided)
+    )
     spread = matmul(weighted, transpose(gain.weights)) + gain.precision[:, None] * identity(len(design), design)
     return information, gain.unwhiten(transpose(gain.unwhiten(spread)))
 

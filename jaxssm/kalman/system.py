@@ -53,7 +53,15 @@ class System(NamedTuple):
     @property
     def covariance_inputs(self) -> tuple[Array, ...]:
         """The fields on which the covariances depend. Sequences that share these share one covariance pass."""
-        return self.initial_cov, self.transition, self.transition_cov, self.emission, self.emission_cov, self.seen, self.length
+        return (
+            self.initial_cov,
+            self.transition,
+            self.transition_cov,
+            self.emission,
+            self.emission_cov,
+            self.seen,
+            self.length,
+        )
 
     @property
     def covariance_lanes(self) -> tuple[int, ...]:

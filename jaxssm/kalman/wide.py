@@ -50,7 +50,9 @@ def resolve(rows: Array, prior: WidePart) -> Resolved:
 
     start = _Factor(jnp.eye(size, size + 1, 1, rows.dtype), prior.precision, prior.flat)
     factor, log_weight = scan(absorb_batch, start, (rows, jnp.ones(len(rows), bool)))[1]
-    right_side = jnp.concatenate([-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2)
+    right_side = jnp.concatenate(
+        [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
+    )
     solution = solve_triangular(factor.rows[..., 1:], right_side, unit_diagonal=True)
     first = jnp.broadcast_to(jnp.eye(1, size + 1, dtype=rows.dtype), (len(rows), 1, size + 1))
     return Resolved(jnp.concatenate([first, solution], 1), factor.flat, log_weight)

@@ -1,0 +1,71 @@
+"""What the boundary and the fitters need of a model. They know no concrete one."""
+
+from typing import Any, Self
+
+from jax import Array
+
+from jaxssm.core.data import Interface
+from jaxssm.core.module import Module
+from jaxssm.core.sequences import Sequence
+from jaxssm.core.statistics import Statistic
+
+
+class Fittable(Module):
+    """A model with a log-likelihood. The methods that take a `Sequence` see one, and are batched by `vmap`."""
+
+    def _interface(self) -> Interface:
+        """Check the model's shapes, and say what data it takes."""
+        return Interface()
+
+    def _check_concrete(self) -> None:
+        """Checks of the values beyond each field's own domain."""
+
+    def _log_likelihood(self, sequence: Sequence) -> Array:
+        raise NotImplementedError
+
+    def _log_normalizers(self, sequence: Sequence) -> Array | None:
+        """Lets `fit` name the step at which the data became impossible."""
+        return None
+
+    def _started(self, y: Any, inputs: Any, lengths: Any) -> Self:
+        """The model with a starting value for each parameter that was left unset."""
+        return self
+
+    def _fixed(self) -> dict[str, Any]:
+        """Masks of the entries that the model's structure freezes."""
+        return {}
+
+    def _floors(self, floor: Array) -> dict[str, Array]:
+        """The least variance for each field that could collapse, given one for each channel."""
+        return {}
+
+    def _obstacle_to_em(self, free: frozenset[str]) -> str | None:
+        return f"{type(self).__name__} has no EM"
+
+    def _retains_data(self) -> bool:
+        """Whether some term of Q has no sufficient statistics, so that EM must keep the data in one place."""
+        return False
+
+    def _expectations(self, sequence: Sequence) -> tuple[Array, list[Statistic]]:
+        """The E-step: the log-likelihood, and statistics that add up over sequences."""
+        raise NotImplementedError
+
+    def _regimes(self) -> int | None:
+        """The number of discrete states, if starts can come from clustering the steps. The next four then apply."""
+        return None
+
+    def _features(self, y: Any, inputs: Any) -> Any:
+        """What to cluster: a NumPy array with a row for each step."""
+        return y
+
+    def _expectations_given(self, sequence: Sequence, weights: Array) -> list[Statistic]:
+        """The statistics if each step were in each state with these probabilities."""
+        raise NotImplementedError
+
+    def _occupancy(self, sequence: Sequence) -> Array:
+        """The expected number of steps in each state."""
+        raise NotImplementedError
+
+    def _ordered(self) -> Self:
+        """The same model with its states in a canonical order."""
+        return self

@@ -1,0 +1,66 @@
+"""Symbols from an alphabet."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxssm.core.constraints import Simplex
+from jaxssm.core.linalg import safe_log
+from jaxssm.core.module import param
+from jaxssm.core.statistics import Counts, Statistic
+from jaxssm.emissions.base import Emission, Given, is_count, tile
+
+LARGEST_ALPHABET = 2**20
+
+
+class Categorical(Emission):
+    """One symbol, from 0 to S − 1, with `probs` of shape (K, S)."""
+
+    probs: Any = param(Simplex(), "K S")
+    discrete: ClassVar[bool] = True
+
+    @property
+    def support(self) -> str:  # type: ignore[override]
+        return f"the symbols 0 to {self.probs.shape[1] - 1} of its alphabet"
+
+    @property
+    def channels(self) -> int:
+        return 1
+
+    def log_density(self, y: Array, given: Given) -> Array:
+        return jnp.take(safe_log(self.probs).T, y[0].astype(jnp.int32), 0, mode="clip")
+
+    def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
+        symbols = jnp.where(jnp.isnan(y[:, 0]), -1, y[:, 0]).astype(jnp.int32)
+        return [Counts(("probs",), jax.ops.segment_sum(weights, symbols, self.probs.shape[1]).T)]
+
+    def supports(self, y: Any) -> Any:
+        return is_count(y) & (y < self.probs.shape[1])
+
+    def draw(self, key: Array, state: Array, given: Given) -> Array:
+        return jax.random.choice(key, self.probs.shape[1], (1,), p=self.probs[state])
+
+    def expectation(self, given: Given) -> Array:
+        return (self.probs * jnp.arange(self.probs.shape[1])).sum(1, keepdims=True)
+
+    def cdf(self, y: Array, given: Given) -> Array:
+        return jnp.where(jnp.arange(self.probs.shape[1]) <= y, self.probs, 0).sum(1, keepdims=True)
+
+    @classmethod
+    def pooled(cls, y: np.ndarray, inputs: Any, num_states: int, symbols: int | None = None) -> Self:
+        """`symbols` is the size of the alphabet, which by default ends at the largest symbol in the data."""
+        seen = y[is_count(y)]
+        symbols = symbols or int(seen.max(initial=0)) + 1
+        if symbols > LARGEST_ALPHABET:
+            raise ValueError(
+                f"y has the symbol {symbols - 1}, but from_data takes at most {LARGEST_ALPHABET} symbols. Number them from 0"
+            )
+        counts = np.bincount(seen[seen < symbols].astype(int), minlength=symbols) + 1
+        return cls(tile(counts / counts.sum(), num_states))
+
+    def _features(self, y: np.ndarray, inputs: Any) -> np.ndarray:
+        commonest = np.argsort(-np.asarray(self.probs).mean(0), kind="stable")[:32]
+        return np.where(np.isnan(y), np.nan, y == commonest)

@@ -1,0 +1,49 @@
+"""Families whose log-density is linear in a few functions of the data, so that it and its E-step are matrix products."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxssm.core.linalg import dot, reduce_axis
+from jaxssm.core.statistics import Keep, Statistic, Sums, weighted_sum
+from jaxssm.emissions.base import Emission, Given
+
+
+class ExponentialFamily(Emission):
+    """Independent channels with log p(y) = Σ_i natural_i × sufficient_i(y) + log_base(y)."""
+
+    def sufficient(self, y: Array) -> list[Array]:
+        raise NotImplementedError
+
+    def natural(self) -> list[Array]:
+        """One (K, m) array for each sufficient statistic."""
+        raise NotImplementedError
+
+    def log_base(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+    def solve(self, sums: list[Array], keep: Keep) -> None:
+        """The M-step, from each state's weighted sums of the sufficient statistics."""
+        raise NotImplementedError
+
+    def log_density(self, y: Array, given: Given) -> Array:
+        terms = (t * jnp.where(t == 0, 0, weight) for t, weight in zip(self.sufficient(y), self.natural(), strict=True))
+        return sum(terms, self.log_base(y))
+
+    def log_prob(self, y: Array, given: Given) -> Array:
+        seen, filled = self._fill_gaps(y)
+        impossible = jnp.finfo(y.dtype).min / 4  # stands in for −∞, which a zero in the product would turn to NaN
+        natural = jnp.maximum(jnp.concatenate(self.natural(), 1), impossible)
+        total = dot(self._observed(seen, filled), natural.T)
+        base = reduce_axis(jnp.add, jnp.where(seen, self.log_base(filled), 0), 1)[:, None]
+        return jnp.where(total < impossible / 2, -jnp.inf, total) + base + self._outside_support(y)
+
+    def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
+        sums = dot(weights.T, self._observed(*self._fill_gaps(y)))
+        return [Sums(("",), jnp.split(sums, sums.shape[1] // y.shape[1], 1), _expected_log_prob, type(self).solve)]
+
+    def _observed(self, seen: Array, filled: Array) -> Array:
+        return jnp.concatenate([jnp.where(seen, t, 0) for t in self.sufficient(filled)], 1)
+
+
+def _expected_log_prob(family: ExponentialFamily, sums: list[Array]) -> Array:
+    return weighted_sum(jnp.stack(sums), jnp.stack(family.natural()))

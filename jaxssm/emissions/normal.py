@@ -1,0 +1,179 @@
+"""The log-density and E-step of y_t ~ N(W_k x_t, Σ_k) with gaps, which all the Gaussian families share.
+
+In general the residuals are formed state by state. When the mean is constant, expanding the square turns all the work
+into one matrix product. That is several times faster, and is used while its cancellation is harmless.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core.linalg import (
+    LOG_2PI,
+    decorrelate,
+    dot,
+    einsum,
+    from_lanes,
+    keep_observed,
+    matmul,
+    reduce_axis,
+    to_lanes,
+)
+from jaxssm.core.loops import fold, join, piece_length, split
+from jaxssm.core.routes import anywhere, route
+
+EXPANDED_CHANNELS = 8  # a full covariance has the square of this many products
+PIECE_ENTRIES = 2**16
+
+
+class Normal(NamedTuple):
+    weights: Array  # (K, m, p)
+    cov: Array  # (K, m, m), or the variances (K, m)
+    y: Array  # (T, m); NaN is missing
+    x: Any = None  # (T, p), or None for the constant 1
+
+    @property
+    def diagonal(self) -> bool:
+        return self.cov.ndim == 2
+
+
+def log_prob(normal: Normal) -> Array:
+    """(T, K)."""
+    return _dispatch(_expanded_log_prob, _residual_log_prob, normal)
+
+
+def moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
+    """The `count`, `xx`, `ex` and `ee` of a `Regression` for each state, given the steps' (T, K) weights."""
+    return _dispatch(_expanded_moments, _residual_moments, normal, weights)
+
+
+def _dispatch(expanded: Any, by_residuals: Any, normal: Normal, *args: Array) -> Any:
+    channels = normal.y.shape[1]
+    # Whole steps can be missing on every path. Only gaps within a step of correlated channels need a factor each.
+    seen = ~jnp.isnan(normal.y)
+    whole_steps = normal.diagonal or channels == 1 or route().gaps is False
+    ragged = False if whole_steps else anywhere(reduce_axis(jnp.logical_or, seen != seen[:, :1], 1))
+
+    def general(normal: Normal, *args: Array) -> Any:
+        if whole_steps:
+            return by_residuals(False, normal, *args)
+        return lax.cond(ragged, partial(by_residuals, True), partial(by_residuals, False), normal, *args)
+
+    if normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
+        return jax.checkpoint(general)(normal, *args)
+    risky = ragged | anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
+    return lax.cond(risky, jax.checkpoint(general), expanded, normal, *args)
+
+
+def _centred(normal: Normal) -> tuple[Array, Array, Array]:
+    """The means, the mask of observed values, and the data with 0 in its gaps, about the centre of the means."""
+    centre = lax.stop_gradient(normal.weights[..., 0]).mean(0)
+    if route().gaps is False:
+        return normal.weights[..., 0] - centre, jnp.ones_like(normal.y[:, :1]), normal.y - centre
+    seen = ~jnp.isnan(normal.y)
+    mask = seen if normal.diagonal else seen[:, :1]
+    return normal.weights[..., 0] - centre, mask.astype(normal.y.dtype), jnp.where(seen, normal.y - centre, 0)
+
+
+def _precision(normal: Normal) -> tuple[Array, Array]:
+    """Σ⁻¹ in the form of Σ, and each channel's share of log det 2πΣ."""
+    if normal.diagonal:
+        return 1 / normal.cov, jnp.log(normal.cov) + LOG_2PI
+    whitener, variances = decorrelate(to_lanes(normal.cov), singular=False)
+    return from_lanes(matmul(whitener.swapaxes(0, 1), whitener / variances[:, None])), jnp.log(variances.T) + LOG_2PI
+
+
+def _cancellation(normal: Normal) -> Array:
+    """For each state and channel, the size of the terms that cancel, relative to a residual of one deviation."""
+    mean, precision = _centred(normal)[0], _precision(normal)[0]
+    if normal.diagonal:
+        return mean**2 * precision
+    return (mean**2 + jnp.diagonal(normal.cov, axis1=1, axis2=2)) * jnp.diagonal(precision, axis1=1, axis2=2)
+
+
+def _features(normal: Normal, seen: Array, y: Array) -> Array:
+    squares = [y**2] if normal.diagonal else [y * column[:, None] for column in y.T]
+    return jnp.concatenate([seen, y, *squares], 1)
+
+
+def _expanded_log_prob(normal: Normal) -> Array:
+    (mean, seen, y), (precision, log_determinant) = _centred(normal), _precision(normal)
+    pull = precision * mean if normal.diagonal else (precision * mean[:, None]).sum(2)
+    constant = pull * mean + log_determinant
+    constant = constant.sum(1, keepdims=True) if seen.shape[1] == 1 else constant
+    coefficients = jnp.concatenate([-0.5 * constant, pull, -0.5 * precision.reshape(len(mean), -1)], 1)
+    return dot(_features(normal, seen, y), coefficients.T)
+
+
+def _expanded_moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
+    mean, seen, y = _centred(normal)
+    count, total, squares = jnp.split(
+        dot(weights.T, _features(normal, seen, y)), [seen.shape[1], seen.shape[1] + y.shape[1]], 1
+    )
+    residual = total - count * mean
+    if normal.diagonal:
+        count = jnp.broadcast_to(count, mean.shape)
+        return count, count[..., None, None], residual[..., None], squares - (total + residual) * mean
+    ee = squares.reshape(normal.cov.shape) - total[:, :, None] * mean[:, None] - mean[:, :, None] * residual[:, None]
+    return count[:, 0], count[..., None], residual[..., None], ee
+
+
+def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, weights: Array | None = None) -> Any:
+    """function(cov, residual, seen, x, weight) with time as the lanes, as arrays (pieces, K, ...) of bounded size."""
+    (steps, channels), seen = normal.y.shape, ~jnp.isnan(normal.y)
+    x = jnp.ones((steps, 1), normal.y.dtype) if normal.x is None else normal.x
+    length = piece_length(steps, max(PIECE_ENTRIES // channels ** (1 + ragged), 64))
+
+    def piece(_: None, rows: Any) -> tuple[None, Any]:
+        y, x, seen, weights = jax.tree.map(jnp.transpose, rows)
+
+        @jax.checkpoint
+        def state(_: None, own: Any) -> tuple[None, Any]:
+            mean_weights, cov, weight = own
+            residual = jnp.where(seen, y - matmul(mean_weights[..., None], x[:, None])[:, 0], 0)
+            return None, function(cov, residual, seen, x, weight)
+
+        return fold(state, None, (normal.weights, normal.cov, weights), unroll=1)
+
+    return fold(piece, None, split((jnp.where(seen, normal.y, 0), x, seen, weights), length), unroll=1)[1]
+
+
+def _whiten(ragged: bool, cov: Array, residual: Array, seen: Array) -> tuple[Any, Array, Array]:
+    """(W, d, W e) with W Σ Wᵀ = diag(d) on the observed channels."""
+    if cov.ndim == 1:
+        return None, cov[:, None], residual
+    whitener, variances = decorrelate(keep_observed(cov[..., None], seen) if ragged else cov[..., None], singular=False)
+    return whitener, variances, matmul(whitener, residual[:, None])[:, 0]
+
+
+def _residual_log_prob(ragged: bool, normal: Normal) -> Array:
+    def density(cov: Array, residual: Array, seen: Array, *_: Any) -> Array:
+        _, variances, whitened = _whiten(ragged, cov, residual, seen)  # type: ignore[assignment]
+        return -0.5 * reduce_axis(jnp.add, whitened**2 * (1 / variances) + seen * (jnp.log(variances) + LOG_2PI))
+
+    return join(_each_piece_and_state(density, ragged, normal).mT, len(normal.y))
+
+
+def _residual_moments(ragged: bool, normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
+    def sums(cov: Array, residual: Array, seen: Array, x: Array, weight: Array) -> tuple[Array, Array, Array, Array]:
+        if normal.diagonal:
+            weight = weight * seen
+            xx = einsum("ct,ijt->cij", weight, x[:, None] * x)
+            return weight.sum(1), xx, dot(weight * residual, x.T), (weight * residual**2).sum(1)
+        weight, unexplained = weight * seen.any(0), 0
+        if ragged:  # a missing channel takes its conditional mean, and adds its conditional variance
+            whitener, variances, whitened = _whiten(True, cov, residual, seen)
+            residual = dot(cov, matmul(whitener.swapaxes(0, 1), (whitened / variances)[:, None])[:, 0])
+            precision = einsum("kit,kjt->ij", whitener * (weight * seen / variances)[:, None], whitener)
+            unexplained = weight.sum() * cov - dot(dot(cov, precision), cov)
+        return (
+            weight.sum(),
+            dot(weight * x, x.T),
+            dot(weight * residual, x.T),
+            dot(weight * residual, residual.T) + unexplained,
+        )
+
+    return jax.tree.map(lambda terms: terms.sum(0), _each_piece_and_state(sums, ragged, normal, weights))

@@ -1,0 +1,108 @@
+"""Say what is wrong with a start, or odd about a result."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxssm.core.boundary import over_batch
+from jaxssm.core.constraints import Covariance, entry_name
+from jaxssm.core.module import parameters
+from jaxssm.core.sequences import Sequence
+from jaxssm.core.statistics import Freedom
+from jaxssm.learn.problem import Problem
+from jaxssm.learn.search import Search, batch_total
+from jaxssm.learn.source import across_devices
+
+EMPTY = 1e-3  # expected steps in a state
+MOST_NOTES = 10
+
+
+def bad_start(problem: Problem) -> str:
+    """Why the start's objective is not finite."""
+    source, seen = problem.source, 0
+    for bucket in source.buckets():
+        totals, steps = _log_likelihoods(problem.model, jax.device_get(source.place(bucket.batch)))
+        for row in np.flatnonzero(~np.isfinite(totals))[:1]:
+            number = bucket.members[row] + (seen if source.resident is None else 0)
+            place = f"sequence {number}" + ("" if steps is None else f", step {np.argmin(np.isfinite(steps[row]))}")
+            if totals[row] == -np.inf:
+                return f"the data is impossible under the starting model: {place} has probability 0. Zeros stay zero in a fit, so change the start"
+            return f"the starting model's log-likelihood is {totals[row]} at {place}"
+        seen += len(bucket.members)
+    return "the starting model's log prior, or its log-likelihood in another process, is not finite"
+
+
+def collapsed(model: Any, freedom: Freedom) -> list[tuple[Any, np.ndarray]]:
+    """Each leaf that has a floor, and the mask of its variances that are on it. The model may have a leading axis."""
+    found = []
+    for leaf in parameters(model):
+        if leaf.path in freedom.floors:
+            value, floor = np.asarray(leaf.value), freedom.floors[leaf.path]
+            if isinstance(leaf.constraint, Covariance):
+                variances = np.diagonal(value, axis1=-2, axis2=-1)
+                on_floor = (variances > 0) & (variances < 4 * floor)
+                if leaf.constraint.definite and value.shape[-1] > 1:
+                    scale = np.sqrt(np.nan_to_num(variances, nan=1))
+                    sizes, directions = np.linalg.eigh(np.nan_to_num(value / scale[..., None] / scale[..., None, :]))
+                    on_floor |= (sizes[..., :1] < 256 * value.shape[-1] * np.finfo(value.dtype).eps) & (
+                        np.abs(directions[..., 0]) > 0.1
+                    )
+                found.append((leaf, on_floor))
+            else:
+                found.append((leaf, (value > 0) & (value < 4 * floor)))
+    return found
+
+
+def best_start(search: Search, freedom: Freedom) -> int:
+    """The highest objective. A state that has collapsed onto a point can make it as high as it likes, so that comes last."""
+    objective, degenerate = (
+        np.nan_to_num(search.objective, nan=-np.inf, neginf=-np.inf),
+        np.zeros(len(search.objective)),
+    )
+    for leaf, mask in collapsed(search.model, freedom):
+        if leaf.spec.dims[:1] == ("K",):
+            degenerate += mask.reshape(len(mask), -1).any(1)
+    return int(np.lexsort((-objective, degenerate, objective == -np.inf))[0])
+
+
+def notes(problem: Problem, model: Any) -> list[str]:
+    """Degeneracies in a fitted model."""
+    found, extent = [], problem.source.extent
+    if model._regimes() is not None:
+        occupancy = problem.source.total(functools.partial(_occupancy, problem.source.mesh, model))
+        found += [
+            f"state {state} is empty: no step belongs to it, so it keeps its parameters"
+            for state in np.flatnonzero(np.asarray(occupancy) < EMPTY)
+        ]
+    for leaf, mask in collapsed(model, problem.goal.freedom):
+        dims = leaf.spec.dims
+        for index in map(tuple, np.argwhere(mask)):
+            owners = [
+                f"{'state' if dim == 'K' else 'channel'} {i}"
+                for dim, i in zip(dims, index, strict=False)
+                if dim in ("K", "m")
+            ]
+            # In a continuous state, the state itself can explain all of a channel. That is an ordinary optimum.
+            constant = extent.low == extent.high
+            if model._regimes() is not None or (constant[index[-1]] if index else constant.any()):
+                found.append(
+                    f"the variance of {', '.join(owners) or 'the noise'} ({entry_name(leaf.path, index)}) fell to its floor: the data there is constant, or determined by other channels"
+                )
+    return found[:MOST_NOTES] + [f"and {len(found) - MOST_NOTES} more"] * (len(found) > MOST_NOTES)
+
+
+@jax.jit
+def _log_likelihoods(model: Any, batch: Sequence) -> Any:
+    return over_batch(lambda sequence: (model._log_likelihood(sequence), model._log_normalizers(sequence)), batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def log_likelihood(mesh: Any, model: Any, batch: Sequence) -> Any:
+    return across_devices(mesh, lambda model, batch: batch_total(model._log_likelihood, batch))(model, batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _occupancy(mesh: Any, model: Any, batch: Sequence) -> Any:
+    return across_devices(mesh, lambda model, batch: batch_total(model._occupancy, batch))(model, batch)

@@ -1,0 +1,123 @@
+"""Expectation maximisation."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxssm.core.module import parameters, with_values
+from jaxssm.core.sequences import Sequence
+from jaxssm.core.statistics import Freedom, Statistic
+from jaxssm.learn import lbfgs
+from jaxssm.learn.priors import LogPrior
+from jaxssm.learn.search import Goal, Method, Search, Status, batch_total, select
+
+SLOW_RATE = 0.6  # the ratio of consecutive gains from which a quasi-Newton method is quicker
+SMALL_GAIN = 1e-3  # nats for each observed value; larger gains mean that EM is still finding its way
+MOST_WARM_UP = 100
+
+
+def m_step(goal: Goal, model: Any, statistics: list[Statistic], effort: int = 100) -> Any:
+    """Maximise Q plus the log prior: in closed form where there is one, and else by at most `effort` L-BFGS iterations."""
+    freedom = goal.freedom
+    terms, extra = goal.prior.join(model, statistics)
+    terms = [term for term in terms if freedom.within(*term.touched)]
+    numerical = set(extra and freedom.within(*extra))
+    numerical.update(*(freedom.within(*term.touched) for term in terms if not term.has_closed_form(model, freedom)))
+    for _ in terms:  # terms that share a parameter are maximised together
+        numerical.update(*(paths for term in terms if not numerical.isdisjoint(paths := freedom.within(*term.touched))))
+    hard = [term for term in terms if not numerical.isdisjoint(freedom.within(*term.touched))]
+
+    best = {path: value for term in terms if term not in hard for path, value in term.maximize(model, freedom).items()}
+    values = {}
+    for leaf in parameters(model):
+        if leaf.path in best and leaf.path in freedom.masks:
+            estimate = leaf.constraint.project(best[leaf.path], freedom.floors.get(leaf.path, 0))
+            values[leaf.path] = jnp.where(freedom.masks[leaf.path], estimate, leaf.value)
+    model = with_values(model, values)
+    if not numerical:
+        return model
+
+    def q(model: Any) -> Array:
+        return sum(term.expected_log_prob(model) for term in hard) + goal.prior.of_functions(model)  # type: ignore[return-value]
+
+    masks, floors = (
+        {path: value for path, value in part.items() if path in numerical} for part in (freedom.masks, freedom.floors)
+    )
+    inner = Goal(Freedom(masks, floors, freedom.entrywise & numerical), LogPrior(), goal.count, 1e-12, effort)
+    return lbfgs.maximize(q, model, inner)
+
+
+class Iterate(NamedTuple):
+    proposal: Any
+    gain: Any
+
+
+@dataclass(frozen=True)
+class EM(Method):
+    """The textbook iteration. With `warm_up`, it stops as soon as it becomes slow."""
+
+    warm_up: bool = False
+    effort: int = 100
+
+    def begin(self, goal: Goal, search: Search, batch: Sequence) -> Iterate:
+        return Iterate(search.model, np.full((), np.inf, search.objective.dtype))
+
+    def evaluate(self, goal: Goal, search: Search, batch: Sequence) -> Any:
+        return batch_total(search.inner.proposal._expectations, batch)
+
+    def update(self, goal: Goal, search: Search, totals: Any, batches: Any) -> Search:
+        (log_likelihood, statistics), (model, last_gain) = totals, search.inner
+        objective, first = log_likelihood + goal.prior(model), search.objective == -jnp.inf
+        gain, rounding = objective - search.objective, goal.rounding(objective)
+        sound = jnp.isfinite(objective) & (gain > -1e3 * rounding)
+        iteration = search.iteration + ~first
+        # Aitken's estimate of the gain still to come, so that slow progress does not pass for convergence.
+        rate = gain / last_gain
+        converged = (gain <= rounding) | ((gain < goal.tol * (1 - rate)) & (rate > 0))
+        status = goal.verdict(iteration, converged)
+        if self.warm_up:
+            slow = (rate > SLOW_RATE) & (rate < 1) & (gain < SMALL_GAIN * goal.count)
+            status = jnp.where(
+                converged | slow | (iteration >= jnp.minimum(goal.max_iter, MOST_WARM_UP)), Status.SLOW, Status.RUNNING
+            )
+        inner = Iterate(m_step(goal, model, statistics, self.effort), gain)
+        stepped = search.reach(model, log_likelihood, objective)._replace(
+            iteration=iteration, status=status, inner=inner
+        )
+        failure = jnp.where(first, Status.INVALID, Status.SLOW if self.warm_up else Status.STALLED)
+        return select(sound, stepped, search._replace(status=failure.astype(jnp.int32)))
+
+
+@dataclass(frozen=True)
+class StochasticEM(Method):
+    """The M-step on a running average of mini-batches' statistics (Cappé and Moulines, 2009)."""
+
+    def begin(self, goal: Goal, search: Search, batch: Sequence) -> Any:
+        return jax.tree.map(jnp.ones_like, jax.eval_shape(self.evaluate, goal, search, batch)[1])
+
+    def evaluate(self, goal: Goal, search: Search, batch: Sequence) -> Any:
+        return batch_total(search.model._expectations, batch)
+
+    def update(self, goal: Goal, search: Search, totals: Any, batches: Any) -> Search:
+        log_likelihood, statistics = totals
+        objective, first = log_likelihood + goal.prior(search.model), search.objective == -jnp.inf
+        iteration = search.iteration + ~first
+        share = jnp.maximum(1 / (iteration + 1), 0.5 * (iteration + 1.0) ** -0.6).astype(objective.dtype)
+        average = select(
+            first, statistics, [old.blend(new, share) for old, new in zip(search.inner, statistics, strict=True)]
+        )
+        model = m_step(goal, search.model, average)
+        # A trace of the old values keeps a symbol that no batch has held yet from getting probability 0 for good.
+        model = jax.tree.map(lambda old, new: new + 1e-3 * (old - new), search.model, model)
+        stepped = search.reach(model, log_likelihood, objective)._replace(
+            iteration=iteration, status=goal.verdict(iteration, False), inner=average
+        )
+        return select(
+            jnp.isfinite(objective),
+            stepped,
+            search._replace(status=jnp.where(first, Status.INVALID, Status.STALLED).astype(jnp.int32)),
+        )

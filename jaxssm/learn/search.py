@@ -1,0 +1,110 @@
+"""What all the methods of fitting have in common.
+
+A method is a state machine. It asks for some totals over the data, gets them, and asks again. So the same method runs
+inside one compiled loop, under `vmap` for restarts, or from Python over a stream; and its state can be saved.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxssm.core.boundary import over_batch
+from jaxssm.core.sequences import Sequence, refill_padding
+from jaxssm.core.statistics import Freedom, Statistic
+from jaxssm.learn.priors import LogPrior
+
+Tree = TypeVar("Tree")
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    CONVERGED = 1
+    MAX_ITER = 2
+    STALLED = 3
+    INVALID = 4  # the start's objective is not finite
+    SLOW = 5  # EM hands over to a faster method
+    INTERRUPTED = 6
+
+
+class Goal(NamedTuple):
+    """Maximise the log-likelihood plus the log prior, to within `tol` nats."""
+
+    freedom: Freedom
+    prior: LogPrior
+    count: Any  # observed values, which set the size of the objective's rounding errors
+    tol: Any
+    max_iter: Any
+
+    def rounding(self, objective: Array) -> Array:
+        return 4 * jnp.finfo(objective.dtype).eps * jnp.maximum(jnp.abs(objective), self.count)
+
+    def verdict(self, iteration: Array, converged: Any, stalled: Any = False) -> Array:
+        unfinished = jnp.where(iteration >= self.max_iter, Status.MAX_ITER, Status.RUNNING)
+        return jnp.where(
+            converged & (self.tol > 0), Status.CONVERGED, jnp.where(stalled, Status.STALLED, unfinished)
+        ).astype(jnp.int32)
+
+
+class Search(NamedTuple):
+    """The best model so far, and how the search for a better one stands."""
+
+    model: Any
+    log_likelihood: Any
+    objective: Any
+    latest: Any  # the objective at the current iterate, for the history
+    iteration: Any
+    passes: Any
+    status: Any
+    inner: Any = None  # the method's own state
+
+    @classmethod
+    def at(cls, model: Any, dtype: Any) -> "Search":
+        unknown, zero = np.array(-np.inf, dtype), np.int32(0)
+        return cls(model, unknown, unknown, unknown, zero, zero, zero)
+
+    def reach(self, model: Any, log_likelihood: Array, objective: Array) -> "Search":
+        return self._replace(model=model, log_likelihood=log_likelihood, objective=objective, latest=objective)
+
+
+@dataclass(frozen=True)
+class Method:
+    def begin(self, goal: Goal, search: Search, batch: Sequence) -> Any:
+        """The method's own first state. The batch is there for its shapes."""
+        raise NotImplementedError
+
+    def evaluate(self, goal: Goal, search: Search, batch: Sequence) -> Any:
+        """Totals over one batch, which `add` combines."""
+        raise NotImplementedError
+
+    def update(self, goal: Goal, search: Search, totals: Any, batches: Any) -> Search:
+        """`batches` is all the data if it is in memory, and otherwise None."""
+        raise NotImplementedError
+
+    def batch_number(self, search: Search) -> int:
+        """Which mini-batch the next pass sees. It depends on the state alone, so a resumed fit sees the same."""
+        return int(np.max(search.passes))
+
+
+def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(jnp.result_type(b)), chosen, other)
+
+
+def add(first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: a + b, first, second, is_leaf=_is_statistic)
+
+
+def batch_total(function: Any, batch: Sequence, *extras: Any) -> Any:
+    """The sum of function(sequence, *extras) over a batch."""
+    each = over_batch(lambda sequence, *rest: function(refill_padding(sequence), *rest), batch, *extras)
+    return jax.tree.map(
+        lambda value: value.summed() if _is_statistic(value) else value.sum(0), each, is_leaf=_is_statistic
+    )
+
+
+def _is_statistic(node: Any) -> bool:
+    return isinstance(node, Statistic)

@@ -1,0 +1,198 @@
+"""Starting models: from clusterings of the data, or scattered about a given model."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxssm.core.arrays import cast, to_numpy
+from jaxssm.core.constraints import Interval, Positive, Simplex
+from jaxssm.core.data import Data, Interface
+from jaxssm.core.module import parameters, with_values
+from jaxssm.core.sequences import Sequence, make_buckets
+from jaxssm.learn import clustering, diagnosis
+from jaxssm.learn.coordinates import Chart
+from jaxssm.learn.driver import Run
+from jaxssm.learn.em import EM, m_step
+from jaxssm.learn.problem import Problem
+from jaxssm.learn.search import Goal, Search, add, batch_total
+from jaxssm.learn.source import first_data
+
+SAMPLE_STEPS = 8192
+WINDOW = 256  # steps in each piece of a sample of long data
+CANDIDATES = 8
+SIFTING_ITERATIONS = 12
+SIFTING_EFFORT = 8
+DOUBT = 1e-3  # the share of each guess that goes to the alternatives, so that none is ruled out for good
+
+
+class Sample(NamedTuple):
+    """Enough of the data to choose a start from: all of it, or pieces spread evenly over it."""
+
+    data: Data
+    sequences: list[tuple[np.ndarray, Any]]
+
+    @classmethod
+    def of(cls, y: Any, inputs: Any, lengths: Any, steps: int = SAMPLE_STEPS) -> "Sample":
+        data = first_data(y, inputs, lengths, Interface())
+        make_buckets(data, Interface())
+        return cls.within(data, steps)
+
+    @classmethod
+    def within(cls, data: Data, steps: int = SAMPLE_STEPS) -> "Sample":
+        sequences = data._replace(y=to_numpy(data.y), inputs=to_numpy(data.inputs)).sequences()
+        if (total := sum(len(y) for y, _ in sequences)) > steps:
+            pieces = [(number, start) for number, (y, _) in enumerate(sequences) for start in range(0, len(y), WINDOW)]
+            chosen = [
+                pieces[i]
+                for i in np.unique(np.linspace(0, len(pieces) - 1, -(-len(pieces) * steps // total)).astype(int))
+            ]
+            sample = [
+                jax.tree.map(lambda rows, start=start: rows[start : start + WINDOW], sequences[number])
+                for number, start in chosen
+            ]
+            if not all(np.isnan(y).all() for y, _ in sample):
+                sequences = sample
+        if all(np.isnan(y).all() for y, _ in sequences):
+            raise ValueError("there is no data: every value of y is missing")
+        return cls(data, sequences)
+
+    def rows(self, everything: bool = False) -> tuple[np.ndarray, Any]:
+        """y and the inputs, with the sequences end to end."""
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts, dtype=float),
+            *(self.data.sequences() if everything else self.sequences),
+        )
+
+    def problem(self, model: Any, **options: Any) -> Problem:
+        y, inputs = map(list, zip(*self.sequences, strict=True))
+        y = y if self.data.on_host else jax.device_put(y)
+        return Problem.of(model, y, None if self.data.inputs is None else inputs, **options)
+
+
+def generator(key: Any) -> np.random.Generator:
+    if isinstance(key, int | np.integer):
+        return np.random.default_rng(key)
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def from_clusters(template: Any, sample: Sample, key: Any) -> Any:
+    """The best start for a model with discrete states. The template gives the structure."""
+    make_buckets(sample.data, template._interface())
+    problem = sample.problem(template, max_iter=SIFTING_ITERATIONS, tol=1e-3)
+    with problem.scope():
+        best = _best_after_em(problem, _clustered(problem, problem.goal, CANDIDATES, generator(key)))
+    best = _doubted(best, problem.model)
+    return problem.deliver(best._ordered() if is_symmetric(problem) else best)
+
+
+def sift(candidates: list[Any], sample: Sample) -> Any:
+    """The best of several models after a few iterations of EM, which leave the first state's distribution alone."""
+    problem = sample.problem(candidates[0], frozen=["initial_cov"], max_iter=SIFTING_ITERATIONS, tol=1e-3)
+    with problem.scope():
+        return problem.deliver(_best_after_em(problem, cast(stack(candidates), problem.source.precision.dtype)))
+
+
+def with_restarts(problem: Problem, count: int, key: Any) -> Any:
+    """The problem's own start and `count` others, stacked. They differ in the free entries only."""
+    model, rng = problem.model, generator(key)
+    if model._regimes() is not None and model._obstacle_to_em(frozenset()) is None and model._interface().steps is None:
+        small = Sample.within(problem.data).problem(model)
+        with small.scope():
+            others = _clustered(small, problem.goal, count, rng)
+    else:
+        size = Chart(model, problem.goal.freedom).size
+        others = _scattered(model, problem.goal, rng.normal(size=(count, size)).astype(problem.source.precision.dtype))
+    return problem.source.agree_on(
+        jax.tree.map(lambda own, more: np.concatenate([own[None], more]), model, to_numpy(others))
+    )
+
+
+def is_symmetric(problem: Problem) -> bool:
+    """Whether renumbering the states would lose nothing that the user set up."""
+    masks, leaves = problem.goal.freedom.masks, parameters(problem.model)
+    own = problem.model._fixed()
+    return not problem.goal.prior and all(
+        leaf.path in masks
+        and np.array_equal(masks[leaf.path], np.broadcast_to(~np.asarray(own.get(leaf.path, False)), leaf.value.shape))
+        for leaf in leaves
+    )
+
+
+def stack(models: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *models)
+
+
+def searches_from(models: Any, count: int, dtype: Any) -> Search:
+    return jax.tree.map(lambda leaf: np.repeat(leaf[None], count), Search.at(None, dtype))._replace(model=models)
+
+
+def _best_after_em(problem: Problem, models: Any) -> Any:
+    method = EM(effort=SIFTING_EFFORT)
+    run = Run(problem, searches_from(models, len(jax.tree.leaves(models)[0]), problem.source.precision.dtype))
+    run.begin(method)
+    run.finish(method)
+    best = diagnosis.best_start(run.search, problem.goal.freedom)
+    return jax.tree.map(lambda leaf: leaf[best], run.search.model)
+
+
+def _clustered(problem: Problem, goal: Goal, count: int, rng: np.random.Generator) -> Any:
+    """One M-step from each of `count` guesses at the states."""
+    model, buckets = problem.model, problem.source.first
+    masks = [
+        np.asarray(np.arange(b.batch.y.shape[1]) < np.broadcast_to(b.batch.steps, len(b.batch.y))[:, None])
+        for b in buckets
+    ]
+    y, inputs = jax.tree.map(
+        lambda *parts: np.concatenate([part[mask] for part, mask in zip(parts, masks, strict=True)]),
+        *(b.batch[:2] for b in buckets),
+    )
+    guesses = clustering.guess_labels(model._features(y, inputs), model._regimes(), count, rng)
+    labels = [np.zeros((count, *mask.shape), np.int32) for mask in masks]
+    for target, mask, values in zip(
+        labels, masks, np.split(guesses, np.cumsum([mask.sum() for mask in masks])[:-1], 1), strict=True
+    ):
+        target[:, mask] = values
+    return _doubted(to_numpy(_from_labels(model, goal, problem.source.resident, labels)), model)
+
+
+@jax.jit
+def _from_labels(model: Any, goal: Goal, batches: tuple[Sequence, ...], labels: list[Array]) -> Any:
+    def statistics(sequence: Sequence, labels: Array) -> Any:
+        weights = jax.nn.one_hot(labels, model._regimes(), dtype=sequence.y.dtype)
+        return model._expectations_given(
+            sequence, ((1 - DOUBT) * weights + DOUBT / model._regimes()) * sequence.active[:, None]
+        )
+
+    def one_guess(labels: list[Array]) -> Any:
+        totals = (batch_total(statistics, batch, own) for batch, own in zip(batches, labels, strict=True))
+        return m_step(goal, model, functools.reduce(add, totals), 4 * SIFTING_EFFORT)
+
+    return jax.vmap(one_guess)(labels)
+
+
+def _doubted(model: Any, template: Any) -> Any:
+    """Mix in a little of the template, because a fit would take an exact 0 or 1 as structural."""
+    values = {}
+    for leaf, plain in zip(parameters(model), parameters(template), strict=True):
+        if isinstance(leaf.constraint, Simplex | Interval) or leaf.constraint == Positive(zero=True):
+            share = 0.5 if leaf.path == "initial" else DOUBT  # one first step says little
+            values[leaf.path] = leaf.value + share * (plain.value - leaf.value)
+    return with_values(model, values)
+
+
+@jax.jit
+def _scattered(model: Any, goal: Goal, noise: Array) -> Any:
+    chart = Chart(model, goal.freedom)
+
+    def size(leaf: Any) -> Any:
+        if not leaf.constraint.has_units:
+            return 0.4
+        return 0.5 * jnp.where(leaf.value == 0, 0.5, jnp.abs(leaf.value)) if leaf.spec else 1.0
+
+    relative = chart.room == 1
+    steps = jnp.where(relative, jnp.expm1(noise), noise * chart.flat(size).astype(noise.dtype))
+    return jax.vmap(chart.model)(jnp.where(chart.active, steps, 0))

@@ -1,0 +1,147 @@
+"""Inference in any model that can be written as a linear Gaussian system."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxssm.core.arrays import is_traced
+from jaxssm.core.boundary import run
+from jaxssm.core.linalg import decorrelate, dot, einsum, from_lanes, keep_observed, reciprocal, root, to_lanes
+from jaxssm.core.results import Values
+from jaxssm.core.sequences import Sequence
+from jaxssm.kalman import conditioning, kernels, prediction, sampling
+from jaxssm.kalman.system import Belief, Moments, System
+from jaxssm.models.base import Model, advanced
+from jaxssm.models.linear_results import Innovations, LDSFilter, LDSForecast, LDSSmoother, LDSState
+
+ONLINE_HORIZON = 1024  # the steps over which an online filter's prior is judged wide or not
+
+
+class LinearModel(Model):
+    """Subclasses say what their system is."""
+
+    def _system(self, sequence: Sequence, first: Any = 0) -> tuple[System, Array]:
+        """The system for a sequence that begins at the model's step `first`, and the (1 or T, m) offset taken from y."""
+        raise NotImplementedError
+
+    def smooth(self, y: Any, inputs: Any = None, *, lengths: Any = None, parallel: bool | None = None) -> LDSSmoother:
+        """The state at each step given all the data."""
+        return run(type(self)._smooth, self, y, inputs, lengths, parallel=parallel)
+
+    def innovations(self, y: Any, inputs: Any = None, *, lengths: Any = None) -> Innovations:
+        """The one-step prediction errors, with their covariances and the Kalman gains."""
+        return run(type(self)._innovations, self, y, inputs, lengths)
+
+    def _resumed(self, sequence: Sequence, state: LDSState | None) -> tuple[System, Array]:
+        """The system whose first state is the prediction from an online state."""
+        if state is None:
+            return self._system(sequence)
+        system, offset = self._system(sequence, state.steps)
+        into, _ = self._system(Sequence(*jax.tree.map(lambda rows: rows[:1], sequence[:2])), state.steps - 1)
+        moved = prediction.predict(
+            state.belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0])
+        )
+        mean, cov, wide = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), state.belief, moved)
+        return system._replace(
+            initial_mean=mean + self._beyond_horizon(state, sequence), initial_cov=cov, wide=wide, diffuse=None
+        ), offset
+
+    def _log_likelihood(self, sequence: Sequence) -> Array:
+        return kernels.log_likelihood(self._system(sequence)[0])
+
+    def _filter(self, sequence: Sequence, start: LDSState | None = None) -> LDSFilter:
+        found = kernels.infer(self._resumed(sequence, start)[0], "log_normalizers", "predicted", "filtered", "final")
+        filtered, predicted = found["filtered"], found["predicted"]
+        state = LDSState(*advanced(start, sequence, found["log_likelihood"]), found["final"])
+        return LDSFilter(
+            found["log_likelihood"],
+            found["log_normalizers"],
+            filtered.mean,
+            filtered.reported_cov(),
+            predicted.mean,
+            predicted.reported_cov(),
+            state,
+        )
+
+    def _smooth(self, sequence: Sequence, start: LDSState | None = None) -> LDSSmoother:
+        found = kernels.infer(self._resumed(sequence, start)[0], "smoothed", "cross_cov")
+        return LDSSmoother(
+            found["log_likelihood"], found["smoothed"].mean, found["smoothed"].reported_cov(), found["cross_cov"][:-1]
+        )
+
+    def _innovations(self, sequence: Sequence) -> Innovations:
+        system, _ = self._system(sequence)
+        found = kernels.infer(system, "predicted")
+        expected = _observation(system, found["predicted"])
+        value, cov = system.y - expected.mean, expected.reported_cov()
+        seen = ~jnp.isnan(value) & jnp.isfinite(jnp.diagonal(cov, axis1=1, axis2=2))
+        whitener, variances = decorrelate(keep_observed(to_lanes(expected.cov), seen.T), singular=True)
+        whitener = from_lanes(whitener) * root(reciprocal(variances.T, seen & (variances.T > 0)))[..., None]
+        standardized = jnp.where(seen, einsum("tij,tj->ti", whitener, jnp.where(seen, value, 0)), jnp.nan)
+        gain = dot(dot(found["predicted"].cov, dot(whitener, system.emission).mT), whitener)
+        gain = jnp.where((seen == ~jnp.isnan(value)).all(1)[:, None, None], gain, jnp.nan)
+        fields = (
+            jnp.where(sequence.active.reshape(-1, *[1] * (x.ndim - 1)), x, 0) for x in (value, cov, standardized, gain)
+        )
+        return Innovations(found["log_likelihood"], *fields)
+
+    def _sample(self, key: Array, blank: Sequence) -> tuple[Array, Array]:
+        system, offset = self._system(blank)
+        states, y = sampling.sample(key, system)
+        return states, y + offset
+
+    def _sample_posterior(self, sequence: Sequence, key: Array) -> Values:
+        return Values(*sampling.sample_posterior(key, self._system(sequence)[0]))
+
+    def _forecast(self, state: LDSState, future: Sequence) -> LDSForecast:
+        system, offset = self._resumed(future, state)
+        states = prediction.predict_all(Belief(system.initial_mean, system.initial_cov, system.wide), system)
+        expected = _observation(system, states)
+        return LDSForecast(
+            state.log_likelihood,
+            expected.mean + offset,
+            expected.reported_cov(),
+            states.mean,
+            states.reported_cov(),
+            state.steps,
+        )
+
+    def _start(self) -> LDSState:
+        state, is_wide = _prior(self)
+        if is_traced(is_wide) or is_wide:
+            return state
+        return state.replace(
+            belief=Belief(*prediction.moments_of(state.belief)[:2])
+        )  # a plain belief makes each step cheaper
+
+    def _typical_step(self) -> Sequence:
+        needs, dtype = self._interface(), jax.tree.leaves(self)[0].dtype
+        return Sequence(
+            jnp.zeros((1, needs.channels or 1), dtype),
+            None if needs.inputs == 0 else jnp.ones((1, needs.inputs or 1), dtype),
+        )
+
+    def _step(self, sequence: Sequence, state: LDSState) -> LDSState:
+        belief, log_likelihood = kernels.update(self._resumed(sequence, state)[0])
+        return LDSState(*advanced(state, sequence, log_likelihood), belief)
+
+
+@jax.jit
+def _prior(model: LinearModel) -> tuple[LDSState, Array]:
+    system, _ = model._system(model._typical_step())
+    split = conditioning.split_prior(system)
+    state = LDSState(
+        jnp.int32(0), jnp.zeros(2, system.y.dtype), Belief(split.initial_mean, split.initial_cov, split.wide)
+    )
+    return state, conditioning.has_wide_prior(system, ONLINE_HORIZON) | (system.diffuse is not None)
+
+
+def _observation(system: System, states: Moments) -> Moments:
+    """The moments of y less its offset."""
+    signal, noise = states.project(system.emission), system.emission_cov
+    return signal._replace(
+        cov=signal.cov
+        + (noise[..., None] * jnp.eye(noise.shape[-1], dtype=noise.dtype) if system.has_diagonal_noise else noise)
+    )
