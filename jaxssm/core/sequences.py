@@ -39,7 +39,7 @@ class Bucket(NamedTuple):
 def round_up(size: int, coarse_below: int) -> int:
     """A power of two for small sizes. For larger ones, where padding costs more than compiling, four sizes an octave."""
     octave = 1 << (size - 1).bit_length()
-    stride = octave if size <= coarse_below else octave // 8
+    stride = octave if size <= coarse_below else max(octave // 8, 1)
     return -(-size // stride) * stride
 
 

@@ -13,17 +13,19 @@ from jaxssm.kalman.system import System, WidePart
 
 def needs_care(system: System) -> Array:
     """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
-    eps = float(jnp.finfo(system.y.dtype).eps)
-    signal = _signal(system.emission, system.transition_cov)
+    sound = has_noise_above(system, float(jnp.finfo(system.y.dtype).eps) ** 0.4)
+    if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
+        signals = _signal(system.emission, system.transition_cov), _signal(system.emission[:1], system.initial_cov[None])
+        sound |= jnp.all(system.emission_cov == 0) & jnp.all(jnp.concatenate(signals) > 0)
+    return has_wide_prior(system, len(system.y)) | ~sound
+
+
+def has_noise_above(system: System, share: float) -> Array:
+    """Whether each channel's own noise, given the channels before it, exceeds this share of what one step adds to it."""
     noise = system.emission_cov
     if not system.has_diagonal_noise:
-        noise = (
-            noise[..., 0] if noise.shape[-1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
-        )
-    sound = noise > eps**0.4 * signal
-    if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
-        sound |= (noise == 0) & (signal.min() > 0) & (_signal(system.emission[:1], system.initial_cov[None]) > 0)
-    return has_wide_prior(system, len(system.y)) | ~sound.all()
+        noise = noise[:, 0] if noise.shape[1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
+    return jnp.all(noise > share * _signal(system.emission, system.transition_cov))
 
 
 def has_wide_prior(system: System, steps: int) -> Array:

@@ -14,6 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxssm.core.linalg import LOG_2PI, apply, dot, einsum, reciprocal, root, stacked_ldl
 from jaxssm.core.loops import before, fold, join, piece_length, split
 from jaxssm.core.routes import anywhere
+from jaxssm.kalman.conditioning import has_noise_above
 from jaxssm.kalman.system import System
 
 EMISSION_SCORES = frozenset({"emission", "emission_cov", "y"})
@@ -24,11 +25,16 @@ def applies(system: System) -> bool:
     return channels > 2 * states and len(system.emission) == len(system.emission_cov) == 1
 
 
-def is_blocked(system: System) -> Array:
-    """Correlated noise cannot be whitened once for all steps if different channels are missing at each."""
+def is_blocked(wanted: frozenset[str], system: System) -> Array:
+    """Whether the noise is too small to divide by, or cannot be whitened once for all steps.
+
+    The latter happens when it is correlated and different channels are missing at each step.
+    """
+    eps = float(jnp.finfo(system.y.dtype).eps)
+    blocked = ~has_noise_above(system, eps**0.4 if wanted & EMISSION_SCORES else eps)
     if system.has_diagonal_noise:
-        return jnp.asarray(False)
-    return jnp.any(jnp.triu(system.emission_cov[0], 1) != 0) & _has_gaps(system)
+        return blocked
+    return blocked | (jnp.any(jnp.triu(system.emission_cov[0], 1) != 0) & _has_gaps(system))
 
 
 def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str], system: System) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The Kalman kernels for one sequence, with their routes, lanes and derivatives attached."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -46,33 +45,32 @@ def _mark_gaps(system: System) -> System:
 
 
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
-    may_be_flat = system.may_be_flat
-    collapse = information.applies(system)
+    may_be_flat, collapse = system.may_be_flat, information.applies(system)
+    assumed = assumed._replace(careful=True) if may_be_flat else assumed
 
-    def run(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-        kernel = partial(inference.infer, plan, wanted)
-        if not plan.shortcuts:
-            return kernel(system)
-        look_for_sharing = not plan.careful or may_be_flat or assumed.careful
-        shared = ("seen", "length", "emission") if look_for_sharing and assumed.gaps is None else ()
-        return vectorize(kernel, _lane_width, shared)(system)
-
-    def careful(shortcuts: bool, system: System) -> dict[str, Any]:
-        found = run(Plan(True, shortcuts), wanted, conditioning.split_prior(system))
+    def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
+        run = partial(inference.infer, plan, wanted)
+        if plan.shortcuts:
+            # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
+            look = assumed.gaps is None and (assumed.careful or not plan.careful)
+            run = vectorize(run, _lane_width, ("seen", "length", "emission") if look else ())
+        found = run(conditioning.split_prior(system) if plan.careful else system)
         return found if may_be_flat else _without_unknown(found)
 
-    def fast(shortcuts: bool, system: System) -> dict[str, Any]:
-        kernel = partial(run, Plan(False, shortcuts, assumed.parallel))
-        return information.run_collapsed(kernel, wanted, system) if collapse and shortcuts else kernel(wanted, system)
+    def routed(shortcuts: bool, system: System) -> dict[str, Any]:
+        careful, fast = (partial(kernel, Plan(flag, shortcuts, assumed.parallel)) for flag in (True, False))
+        if not (collapse and shortcuts):
+            return choose(assumed, conditioning.needs_care, partial(careful, wanted), partial(fast, wanted), system)
+        blocked = partial(information.is_blocked, wanted)
+        return choose(
+            assumed,
+            lambda system: conditioning.needs_care(system) | blocked(system),
+            partial(choose, Route(), blocked, partial(careful, wanted), partial(information.run_collapsed, careful, wanted)),
+            partial(information.run_collapsed, fast, wanted),
+            system,
+        )
 
-    def is_hard(system: System) -> Array:
-        return conditioning.needs_care(system) | (collapse and information.is_blocked(system))
-
-    def routed(shortcuts: bool) -> Callable[[System], dict[str, Any]]:
-        certain = assumed._replace(careful=True) if may_be_flat else assumed
-        return partial(choose, certain, is_hard, partial(careful, shortcuts), partial(fast, shortcuts))
-
-    return differentiate_as(routed(False), routed(True))(system)
+    return differentiate_as(partial(routed, False), partial(routed, True))(system)
 
 
 def _without_unknown(found: dict[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
     )
     rows = found["standardized"].reshape(-1, len(cov) + 1, 1, *columns.shape[2:])
     gram, zero = outer_sum(rows, rows), jnp.zeros_like(cov)
-    summaries = Filtering(Affine(columns[:, 1:], columns[:, :1], end - leaving), -gram[1:, :1], gram[1:, 1:])
+    summaries = Filtering(Affine(_shared(columns[:, 1:], end), columns[:, :1], end - leaving), -gram[1:, :1], _shared(gram[1:, 1:], end))
     starts = chunk_starts(Filtering(Affine(zero, mean, zero), 0 * mean, zero), summaries, Filtering.then).move
     return _in_sequence(passes(starts.cov + entering, starts.offset, structure, data)[2])
 
@@ -68,7 +68,7 @@ def backward(passes: Passes, information: Array, r: Array, inputs: Any) -> tuple
     zero, r = information[..., None] + jnp.zeros_like(structure.continues[0], information.dtype), r[..., None]
     nothing = backward_passes(frozenset(), frozenset())
     end, columns, _ = nothing(zero, _probe(r, zero), (structure, gain, None), (innovation, None))
-    summaries = Affine(columns[:, 1:], columns[:, :1], symmetrize(end))
+    summaries = Affine(_shared(columns[:, 1:], end), columns[:, :1], symmetrize(end))
     starts = chunk_starts(Affine(zero, r, zero), summaries, Affine.then, reverse=True)
     information, r, results = passes(starts.cov, starts.offset, *inputs)
     return information[..., 0], r[..., 0], _in_sequence(results)
@@ -78,6 +78,11 @@ def _probe(mean: Array, cov: Array) -> Array:
     """Columns (0, I) in every lane."""
     zero = jnp.zeros_like(mean + cov)
     return jnp.concatenate([zero[:, :1], zero + identity(len(cov), cov)], 1)
+
+
+def _shared(matrix: Array, cov: Array) -> Array:
+    """A matrix that does not depend on the data's values is the same in all lanes that share a covariance."""
+    return matrix[tuple(map(slice, cov.shape))]
 
 
 def _side_by_side(segments: Any) -> Any:
