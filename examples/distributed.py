@@ -38,7 +38,9 @@ def work(options):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     start = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Poisson([1, 5]))
     result = jaxssm.fit(start, mine, mesh=mesh)
-    print(f"process {options.process_id} with {len(mine)} recordings: {result}, rates {result.model.emission.rate.ravel()}")
+    print(
+        f"process {options.process_id} with {len(mine)} recordings: {result}, rates {result.model.emission.rate.ravel()}"
+    )
     if options.output:
         options.output.mkdir(exist_ok=True)
         jaxssm.save(options.output / f"model_{options.process_id}.npz", result.model)

@@ -48,17 +48,32 @@ def forecast(result: Any, y: Any = None, ax: Any = None, *, channel: int = 0, le
     time = _plottable(result._index(result._labels[0][0])) if result._labels else seen + np.arange(len(result.mean))
     lines, names = [], []
     if y is not None:
-        dated = is_pandas(y) and result._labels and np.asarray(_plottable(y.index)).dtype.kind == np.asarray(time).dtype.kind
-        past = _plottable(y.index) if dated else _time(result, seen)[-len(y) :] if result._labels and time[0] != seen else np.arange(seen - len(y), seen)
+        dated = (
+            is_pandas(y)
+            and result._labels
+            and np.asarray(_plottable(y.index)).dtype.kind == np.asarray(time).dtype.kind
+        )
+        past = (
+            _plottable(y.index)
+            if dated
+            else _time(result, seen)[-len(y) :]
+            if result._labels and time[0] != seen
+            else np.arange(seen - len(y), seen)
+        )
         lines, names = ax.plot(past, _channel(y, channel), color="0.25", linewidth=1), ["data"]
     lines += ax.plot(time, np.asarray(result.mean)[:, channel], color="C0")
-    lines.append(ax.fill_between(time, np.asarray(lower)[:, channel], np.asarray(upper)[:, channel], color="C0", alpha=0.25, linewidth=0))
+    lines.append(
+        ax.fill_between(
+            time, np.asarray(lower)[:, channel], np.asarray(upper)[:, channel], color="C0", alpha=0.25, linewidth=0
+        )
+    )
     _legend(ax, lines, [*names, "forecast", f"{100 * level:g}% interval"])
     return ax
 
 
 def regimes(result: Any, y: Any, ax: Any = None, *, channel: int = 0, names: Any = None) -> Any:
     """One channel of the data, over shading for an HMM's states: the Viterbi path, or the most probable at each step."""
+    _one_sequence(result)
     labels = np.asarray(result.states if hasattr(result, "states") else np.argmax(result.probs, -1))
     ax, time, used = _axes(ax), _time(result, len(labels)), np.unique(labels[labels >= 0])
     ax.plot(time, _channel(y, channel), color="0.15", linewidth=1)
@@ -67,9 +82,20 @@ def regimes(result: Any, y: Any, ax: Any = None, *, channel: int = 0, names: Any
     starts = np.flatnonzero(np.diff(labels, prepend=-2))
     spans = np.column_stack([edges[starts], np.diff(edges[[*starts, len(x)]])])
     for state in used:
-        ax.broken_barh(spans[labels[starts] == state], (0, 1), transform=ax.get_xaxis_transform(), color=f"C{state}", alpha=0.25, linewidth=0)
+        ax.broken_barh(
+            spans[labels[starts] == state],
+            (0, 1),
+            transform=ax.get_xaxis_transform(),
+            color=f"C{state}",
+            alpha=0.25,
+            linewidth=0,
+        )
     ax.margins(x=0)
-    _legend(ax, [Patch(color=f"C{state}", alpha=0.25) for state in used], [f"state {state}" if names is None else names[state] for state in used])
+    _legend(
+        ax,
+        [Patch(color=f"C{state}", alpha=0.25) for state in used],
+        [f"state {state}" if names is None else names[state] for state in used],
+    )
     return ax
 
 
@@ -83,12 +109,21 @@ def transition_matrix(model: Any, ax: Any = None, *, names: Any = None) -> Any:
     ax.set(xlabel="to state", ylabel="from state")
     if len(matrix) <= MOST_ANNOTATED or names is not None:
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_ticks(range(len(matrix)), [_text(name) for name in (range(len(matrix)) if names is None else names)])
+            axis.set_ticks(
+                range(len(matrix)), [_text(name) for name in (range(len(matrix)) if names is None else names)]
+            )
     if len(matrix) > MOST_ANNOTATED:
         ax.figure.colorbar(image, ax=ax)
         return ax
     for (row, column), value in np.ndenumerate(matrix):
-        ax.text(column, row, f"{value:.2f}" if value else "0", ha="center", va="center", color="white" if value > 0.6 else "black")
+        ax.text(
+            column,
+            row,
+            f"{value:.2f}" if value else "0",
+            ha="center",
+            va="center",
+            color="white" if value > 0.6 else "black",
+        )
     return ax
 
 
@@ -138,7 +173,13 @@ def _time(result: Any, steps: int) -> Any:
 def _plottable(index: Any) -> Any:
     """Dates and numbers as they are; any other labels as row numbers."""
     index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
-    return index.tz_localize(None).to_numpy() if index.dtype.kind == "M" else index.to_numpy() if index.dtype.kind in "iuf" else np.arange(len(index))
+    return (
+        index.tz_localize(None).to_numpy()
+        if index.dtype.kind == "M"
+        else index.to_numpy()
+        if index.dtype.kind in "iuf"
+        else np.arange(len(index))
+    )
 
 
 def _channel(y: Any, channel: int) -> np.ndarray:
@@ -155,7 +196,9 @@ def _band(ax: Any, time: Any, mean: np.ndarray, sd: np.ndarray, level: float) ->
 
 def _legend(ax: Any, handles: list[Any], names: Any) -> None:
     legend = ax.legend(handles, ["name"] * len(handles))
-    for entry, name in zip(legend.get_texts(), names, strict=True):  # set afterwards, or a name like "_x" would be dropped
+    for entry, name in zip(
+        legend.get_texts(), names, strict=True
+    ):  # set afterwards, or a name like "_x" would be dropped
         entry.set_text(_text(name))
 
 

@@ -53,9 +53,13 @@ def check_emission(emission: Emission, y: Any = None, inputs: Any = None, *, ste
     if own_sample:
         result = fit(model, gappy, inputs=inputs)
         gain = result.log_likelihood - before
-        assert gain < RECOVERY_NATS + result.num_parameters, f"draw and log_density disagree: a fit gains {gain:.1f} nats"
+        assert gain < RECOVERY_NATS + result.num_parameters, (
+            f"draw and log_density disagree: a fit gains {gain:.1f} nats"
+        )
         settled = em_step(em_step(result.model, gappy, inputs)[0], gappy, inputs)[1]
-        assert_allclose(settled, result.log_likelihood, atol=1e-4, rtol=0, err_msg="EM and the gradient disagree on the maximum")
+        assert_allclose(
+            settled, result.log_likelihood, atol=1e-4, rtol=0, err_msg="EM and the gradient disagree on the maximum"
+        )
         _check_description(model, states, y, inputs)
 
 
@@ -63,8 +67,12 @@ def _check_density(model: HMM, y: np.ndarray, inputs: Any) -> None:
     lags = model.emission.lags
     history = y[:lags][::-1] if lags else None
     emission = jax.tree.map(jax.numpy.asarray, model.emission)
-    terms = np.asarray(jax.jit(type(emission).log_density)(emission, y[lags], Given(None if inputs is None else inputs[lags], history)))
-    assert terms.shape in ((model.num_states,), (model.num_states, y.shape[1])), f"log_density has the shape {terms.shape}"
+    terms = np.asarray(
+        jax.jit(type(emission).log_density)(emission, y[lags], Given(None if inputs is None else inputs[lags], history))
+    )
+    assert terms.shape in ((model.num_states,), (model.num_states, y.shape[1])), (
+        f"log_density has the shape {terms.shape}"
+    )
     filtered = model.filter(y, inputs)
     expected = logsumexp(terms.reshape(len(terms), -1).sum(1), b=filtered.predicted_probs[lags])
     assert_allclose(filtered.log_normalizers[lags], expected, rtol=1e-8, err_msg="log_prob and log_density disagree")
@@ -79,4 +87,6 @@ def _check_description(model: HMM, states: np.ndarray, y: np.ndarray, inputs: An
         emission = jax.tree.map(jax.numpy.asarray, model.emission)
         means = jax.vmap(lambda state, row: emission.expectation(Given(row))[state])(states, inputs)
         errors = y - np.asarray(means)
-        assert np.all(np.abs(errors.mean(0)) <= 1.5 * bound * errors.std(0)), "expectation does not describe the samples"
+        assert np.all(np.abs(errors.mean(0)) <= 1.5 * bound * errors.std(0)), (
+            "expectation does not describe the samples"
+        )

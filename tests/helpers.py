@@ -40,7 +40,10 @@ def random_fields(rng, n, m, *, steps=None, inputs=0, diagonal=False):
         "emission_offset": rng.normal(size=(*rows, m)),
     }
     if inputs:
-        fields |= {"transition_input": rng.normal(size=(*moves, n, inputs)), "emission_input": rng.normal(size=(*rows, m, inputs))}
+        fields |= {
+            "transition_input": rng.normal(size=(*moves, n, inputs)),
+            "emission_input": rng.normal(size=(*rows, m, inputs)),
+        }
     return fields
 
 
@@ -58,7 +61,10 @@ def random_chain(rng, states):
 
 
 def gaussian_hmm(rng, states=3, channels=2):
-    return HMM(*random_chain(rng, states), emissions.Gaussian(2.5 * rng.normal(size=(states, channels)), random_cov(rng, channels, leading=(states,))))
+    return HMM(
+        *random_chain(rng, states),
+        emissions.Gaussian(2.5 * rng.normal(size=(states, channels)), random_cov(rng, channels, leading=(states,))),
+    )
 
 
 def unit_gaussian(means):
@@ -99,7 +105,9 @@ def directional_derivative(function, tree, direction, step=1e-5):
     def value(distance):
         return function(jax.tree.map(lambda x, d: x + distance * step * d, tree, direction))
 
-    return jax.tree.map(lambda a, b, c, d: (8 * (a - b) - (c - d)) / (12 * step), value(1), value(-1), value(2), value(-2))
+    return jax.tree.map(
+        lambda a, b, c, d: (8 * (a - b) - (c - d)) / (12 * step), value(1), value(-1), value(2), value(-2)
+    )
 
 
 def random_like(rng, tree):

@@ -96,7 +96,9 @@ def kalman(fields, y, inputs=None, information_form=False):
 def _results(normalizers, predicted, filtered, smoothed, cross):
     results = SimpleNamespace(log_likelihood=normalizers.sum(), log_normalizers=normalizers, cross_cov=cross)
     for name, steps in (("predicted_", predicted), ("filtered_", filtered), ("", smoothed)):
-        vars(results).update({f"{name}mean": np.array([s[0] for s in steps]), f"{name}cov": np.array([s[1] for s in steps])})
+        vars(results).update(
+            {f"{name}mean": np.array([s[0] for s in steps]), f"{name}cov": np.array([s[1] for s in steps])}
+        )
     return results
 
 

@@ -17,7 +17,10 @@ from jaxssm.core.sequences import make_buckets
 
 EYE, STICKY = np.eye(2), [[0.9, 0.1], [0.2, 0.8]]
 PAIR, LEVEL = LDS([0, 0], EYE, 0.9 * EYE, EYE, EYE, EYE), Level(1) + Noise(2)
-COUNTS, SYMBOLS = HMM([0.5, 0.5], STICKY, emissions.Poisson([1, 5])), HMM([0.5, 0.5], STICKY, emissions.Categorical([[0.6, 0.3, 0.1], [0.1, 0.2, 0.7]]))
+COUNTS, SYMBOLS = (
+    HMM([0.5, 0.5], STICKY, emissions.Poisson([1, 5])),
+    HMM([0.5, 0.5], STICKY, emissions.Categorical([[0.6, 0.3, 0.1], [0.1, 0.2, 0.7]])),
+)
 Y, ONES = np.array([1, 2, np.nan, 0, 2]), np.ones((5, 2))
 DRIVEN = PAIR.replace(emission_input=np.ones((2, 1)))
 DATES = pd.date_range("2020-01-31", periods=5, freq="ME")
@@ -51,7 +54,9 @@ def test_precision_follows_the_data():
         assert type(model.log_likelihood(Y.astype(np.float32))) is np.float32
         traced = model.log_likelihood(jnp.asarray(Y))
         assert isinstance(traced, jax.Array) and traced.dtype == np.float32
-    assert {(type(leaf), leaf.dtype.name) for leaf in jax.tree.leaves(em_step(COUNTS, Y)[0])} == {(np.ndarray, "float64")}
+    assert {(type(leaf), leaf.dtype.name) for leaf in jax.tree.leaves(em_step(COUNTS, Y)[0])} == {
+        (np.ndarray, "float64")
+    }
     assert fit(Level(), np.float32([1, 3, 2, 5, 4, 7, 9, 8])).model.noise.variance.dtype == np.float32
     assert emissions.Poisson(np.float32([1, 2])).rate.dtype == np.float32 and not jax.config.jax_enable_x64
 
@@ -81,9 +86,13 @@ REFUSED = {
     "pass its transpose": lambda: COUNTS.replace(transition=np.transpose(STICKY)).log_likelihood(Y),
     "log-probabilities": lambda: COUNTS.replace(transition=np.log(STICKY)).log_likelihood(Y),
     "transition_cov must be symmetric": lambda: PAIR.replace(transition_cov=[[1, 0.5], [0, 1]]).smooth(ONES),
-    "emission_cov must be positive semi-definite, but is indefinite": lambda: PAIR.replace(emission_cov=[[1e-9, 2], [2, 1e9]]).smooth(ONES),
+    "emission_cov must be positive semi-definite, but is indefinite": lambda: PAIR.replace(
+        emission_cov=[[1e-9, 2], [2, 1e9]]
+    ).smooth(ONES),
     r"emission_cov.values\[1\] is -1": lambda: PAIR.replace(emission_cov=Diagonal([1, -1])).smooth(ONES),
-    r"emission.cov\[0\] must be positive definite": lambda: HMM([1], [[1]], emissions.Gaussian([[0, 0]], np.ones((1, 2, 2)))).smooth(ONES),
+    r"emission.cov\[0\] must be positive definite": lambda: HMM(
+        [1], [[1]], emissions.Gaussian([[0, 0]], np.ones((1, 2, 2)))
+    ).smooth(ONES),
     "has 3 at step 1.*symbols 0 to 2": lambda: SYMBOLS.viterbi([0, 3]),
     "has -1 at step 0.*sequence 1.*symbols": lambda: SYMBOLS.viterbi([np.array([0, 1]), np.array([-1])]),
     "has -2 .*counts": lambda: HMM.from_data([1, -2, -9], 2, emissions.Poisson),
@@ -91,7 +100,9 @@ REFUSED = {
     "inf at step 1.*infinite": lambda: LEVEL.filter([0, np.inf]),
     "width of 3, but the model has 2": lambda: PAIR.filter(np.ones((5, 3))),
     "transposed": lambda: PAIR.filter(ONES.T),
-    "5 steps, but the model's time-varying fields fit 6": lambda: PAIR.replace(transition=np.stack([EYE] * 5)).filter(ONES),
+    "5 steps, but the model's time-varying fields fit 6": lambda: PAIR.replace(transition=np.stack([EYE] * 5)).filter(
+        ONES
+    ),
     "inputs has shape .4, 1.": lambda: DRIVEN.filter(ONES, np.ones((4, 1))),
     "no inputs were given": lambda: DRIVEN.filter(ONES),
     "no field that uses them": lambda: PAIR.filter(ONES, Y),
@@ -117,7 +128,9 @@ REFUSED = {
     "skip from 2020-02-29": lambda: LEVEL.filter(pd.Series(Y, DATES).dropna()),
     "skip from 2020-02 to 2020-04": lambda: LEVEL.filter(pd.Series(Y, DATES.to_period("M")).dropna()),
     "different indexes": lambda: DRIVEN.filter(pd.DataFrame(ONES, DATES), pd.Series(ONES[:, 0])),
-    "same ones, in the same order": lambda: PAIR.filter([pd.DataFrame(ONES, columns=list(names)) for names in ("ab", "ba")]),
+    "same ones, in the same order": lambda: PAIR.filter(
+        [pd.DataFrame(ONES, columns=list(names)) for names in ("ab", "ba")]
+    ),
     "read only once": lambda: fit(COUNTS, iter([Y])),
     "method is 'newton'": lambda: fit(COUNTS, Y, method="newton"),
     "Structural has no EM": lambda: fit(LEVEL, Y, method="em"),
@@ -163,7 +176,11 @@ def test_results_keep_the_index_and_names():
 )
 def test_forecasts_continue_the_index(index):
     frame = LEVEL.forecast(pd.Series(Y, index[:5], name="flow"), 2).to_frame()
-    assert list(frame.index) == list(index[5:]) and list(frame.columns) == [("mean", "flow"), ("lower", "flow"), ("upper", "flow")]
+    assert list(frame.index) == list(index[5:]) and list(frame.columns) == [
+        ("mean", "flow"),
+        ("lower", "flow"),
+        ("upper", "flow"),
+    ]
 
 
 def test_the_core_works_without_pandas_and_matplotlib():
@@ -172,4 +189,6 @@ def test_the_core_works_without_pandas_and_matplotlib():
         "assert jax.config.values == before | {k: v for k, v in jax.config.values.items() if k not in before};"
         "print(jaxssm.LDS(0, 1, 1, 1, 1, 1).forecast([1, None, 2], 1).mean.item())"
     )
-    assert float(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout) == pytest.approx(11 / 7)
+    assert float(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    ) == pytest.approx(11 / 7)

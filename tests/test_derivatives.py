@@ -29,12 +29,25 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 def lds_case(name):
     rng = np.random.default_rng(0)
-    n, m, steps = {"information form": (2, 6, 9), "correlated information form": (1, 4, 9), "steady": (2, 1, 1100), "blocks": (20, 8, 5)}.get(name, (2, 2, 40))
+    n, m, steps = {
+        "information form": (2, 6, 9),
+        "correlated information form": (1, 4, 9),
+        "steady": (2, 1, 1100),
+        "blocks": (20, 8, 5),
+    }.get(name, (2, 2, 40))
     diagonal = name in ("diagonal", "information form", "blocks")
     fields = random_fields(rng, n, m, steps=steps if name == "varying" else None, inputs=2, diagonal=diagonal)
-    starts = {"diffuse": Diffuse([True, False], fields["initial_cov"]), "stationary": Stationary(), "wide": 1e7 * fields["initial_cov"]}
+    starts = {
+        "diffuse": Diffuse([True, False], fields["initial_cov"]),
+        "stationary": Stationary(),
+        "wide": 1e7 * fields["initial_cov"],
+    }
     y = with_gaps(rng, rng.normal(size=(steps, m)), 0 if name in ("steady", "correlated information form") else 0.25)
-    return make_lds(fields, diagonal, initial_cov=starts.get(name, fields["initial_cov"])), y, rng.normal(size=(steps, 2))
+    return (
+        make_lds(fields, diagonal, initial_cov=starts.get(name, fields["initial_cov"])),
+        y,
+        rng.normal(size=(steps, 2)),
+    )
 
 
 def check_gradient(function, args, tolerance=1e-6):
@@ -48,7 +61,19 @@ def check_gradient(function, args, tolerance=1e-6):
 
 
 @pytest.mark.parametrize(
-    "name", ["full", "diagonal", "varying", "information form", "correlated information form", "steady", "blocks", "diffuse", "stationary", "wide"]
+    "name",
+    [
+        "full",
+        "diagonal",
+        "varying",
+        "information form",
+        "correlated information form",
+        "steady",
+        "blocks",
+        "diffuse",
+        "stationary",
+        "wide",
+    ],
 )
 def test_lds_score_for_every_parameter_and_the_data(name):
     check_gradient(lambda args: LDS.log_likelihood(*args), lds_case(name))
@@ -56,14 +81,23 @@ def test_lds_score_for_every_parameter_and_the_data(name):
 
 def test_lds_score_parallel_in_time():
     model, y, inputs = lds_case("full")
-    trees_close(*(jax.grad(LDS.log_likelihood)(model, np.stack([y, -y])[0], inputs, parallel=flag) for flag in (True, False)))
+    trees_close(
+        *(jax.grad(LDS.log_likelihood)(model, np.stack([y, -y])[0], inputs, parallel=flag) for flag in (True, False))
+    )
 
 
 def test_lds_score_at_singular_covariances():
-    fields = {"initial_mean": np.array([0.0, 1]), "initial_cov": np.diag([1.0, 0]), "transition": np.array([[1.0, 1], [0, 1]])}
+    fields = {
+        "initial_mean": np.array([0.0, 1]),
+        "initial_cov": np.diag([1.0, 0]),
+        "transition": np.array([[1.0, 1], [0, 1]]),
+    }
     fields |= {"transition_cov": np.diag([0.01, 0]), "emission": np.eye(1, 2), "emission_cov": np.zeros((1, 1))}
     y = np.array([[1], [2.1], [2.9], [4.2]])
-    direction = {name: (value + value.T) / 2 if name.endswith("cov") else value for name, value in random_like(np.random.default_rng(0), fields).items()}
+    direction = {
+        name: (value + value.T) / 2 if name.endswith("cov") else value
+        for name, value in random_like(np.random.default_rng(0), fields).items()
+    }
     expected = directional_derivative(lambda fields: oracles.dense(fields, y).log_likelihood, fields, direction, 1e-6)
     close(inner(jax.grad(LDS.log_likelihood)(LDS(**fields), y), LDS(**direction)), expected, 1e-7)
 
@@ -75,7 +109,14 @@ def test_derivatives_of_every_lds_output(name):
 
     def outputs(model):
         filtered, smoothed = model.filter(y, inputs), model.smooth(y, inputs)
-        parts = filtered.log_normalizers, filtered.mean[3:], filtered.predicted_cov[3:], smoothed.mean, smoothed.cov, smoothed.cross_cov
+        parts = (
+            filtered.log_normalizers,
+            filtered.mean[3:],
+            filtered.predicted_cov[3:],
+            smoothed.mean,
+            smoothed.cov,
+            smoothed.cross_cov,
+        )
         return sum(jnp.sum(jnp.sin(np.arange(part.size)) * part.ravel()) for part in parts)
 
     check_gradient(outputs, model)
@@ -88,7 +129,9 @@ def test_hessian(name):
     directions = [random_like(rng, model) for _ in range(2)]
 
     def along(x):
-        return jax.tree.map(lambda leaf, a, b: leaf + 0.1 * (x[0] * a + x[1] * b), model, *directions).log_likelihood(*data)
+        return jax.tree.map(lambda leaf, a, b: leaf + 0.1 * (x[0] * a + x[1] * b), model, *directions).log_likelihood(
+            *data
+        )
 
     gradient = jax.jit(jax.grad(along))
     expected = [directional_derivative(gradient, np.zeros(2), direction, 1e-4) for direction in np.eye(2)]
@@ -112,13 +155,21 @@ def test_gradient_at_a_structural_zero(dtype):
 
 
 def test_derivatives_of_the_smoother_at_zeros():
-    chain, evidence = (np.array([1.0, 0]), np.array([[0.9, 0.1], [0, 1]])), norm.logpdf(np.array([[0], [2], [2], [0], [1]]), [0, 2])
+    chain, evidence = (
+        (np.array([1.0, 0]), np.array([[0.9, 0.1], [0, 1]])),
+        norm.logpdf(np.array([[0], [2], [2], [0], [1]]), [0, 2]),
+    )
     direction = np.array([0.2, 0.5]), np.array([[0.3, -0.4], [0.7, 0.1]])
-    ahead, further = (oracles.enumerate_paths(*(a + h * d for a, d in zip(chain, direction, strict=True)), evidence).probs for h in (1e-6, 2e-6))
+    ahead, further = (
+        oracles.enumerate_paths(*(a + h * d for a, d in zip(chain, direction, strict=True)), evidence).probs
+        for h in (1e-6, 2e-6)
+    )
     expected = (4 * ahead - further - 3 * oracles.enumerate_paths(*chain, evidence).probs) / 2e-6
     close(jax.jvp(lambda chain: hmm.smooth(*chain, evidence).probs, (chain,), (direction,))[1], expected, 1e-7)
     long = np.tile(40 * evidence, (400, 1))
-    assert all(np.isfinite(leaf).all() for leaf in jax.grad(lambda chain: hmm.smooth(*chain, long).probs[:, 0].sum())(chain))
+    assert all(
+        np.isfinite(leaf).all() for leaf in jax.grad(lambda chain: hmm.smooth(*chain, long).probs[:, 0].sum())(chain)
+    )
 
 
 def test_derivatives_of_every_hmm_output():
@@ -149,7 +200,10 @@ def test_nested_vmap_over_models_and_sequences(family):
 def test_an_easy_batch_keeps_a_real_branch_under_vmap():
     rng = np.random.default_rng(6)
     chain, batch = random_chain(rng, 3), rng.normal(size=(4, 8, 3))
-    assert "stablehlo.case" in jax.jit(jax.vmap(lambda evidence: hmm.log_likelihood(*chain, evidence))).lower(batch).as_text()
+    assert (
+        "stablehlo.case"
+        in jax.jit(jax.vmap(lambda evidence: hmm.log_likelihood(*chain, evidence))).lower(batch).as_text()
+    )
 
 
 def test_values_outside_their_domain_give_nan_under_a_trace():
@@ -171,6 +225,11 @@ def test_kernels_lower_for_cuda_with_full_precision_products(parallel):
         return gradient, [em_step(model, y) for model in models], models[0].viterbi(y), models[1].filter(y)
 
     with assume(Route(parallel=parallel)):
-        text = jax.jit(everything).trace(models, np.ones((1 + parallel, 64, 2), np.float32)).lower(lowering_platforms=("cuda",)).as_text()
+        text = (
+            jax.jit(everything)
+            .trace(models, np.ones((1 + parallel, 64, 2), np.float32))
+            .lower(lowering_platforms=("cuda",))
+            .as_text()
+        )
     products = [line for line in text.splitlines() if "dot_general" in line or "stablehlo.convolution" in line]
     assert products and all("HIGHEST" in line for line in products)

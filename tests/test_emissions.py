@@ -46,14 +46,26 @@ class Exponential(Emission):
 FAMILIES = {
     "tied": (Gaussian(MEAN, Tied(COV)), [1, 2], stats.multivariate_normal(MEAN[1], COV)),
     "spherical": (Gaussian(MEAN, Spherical([1, 2])), [1, 2], stats.norm(MEAN[1], 2**0.5)),
-    "mixture": (GaussianMixture([[0.3, 0.7], [0.5, 0.5]], [[0, 5], [12, 18]], Diagonal([[1, 1], [2, 1]])), [15], stats.Mixture([stats.Normal(mu=12, sigma=2**0.5), stats.Normal(mu=18, sigma=1)])),
+    "mixture": (
+        GaussianMixture([[0.3, 0.7], [0.5, 0.5]], [[0, 5], [12, 18]], Diagonal([[1, 1], [2, 1]])),
+        [15],
+        stats.Mixture([stats.Normal(mu=12, sigma=2**0.5), stats.Normal(mu=18, sigma=1)]),
+    ),
     "student": (StudentT(MEAN, np.ones((2, 2)), RATES + 3), [1, 2], stats.t(RATES[1] + 3, MEAN[1])),
     "poisson": (Poisson(RATES), [3, 0], stats.poisson(RATES[1])),
-    "negative binomial": (NegativeBinomial(4 * RATES, [[3, 5], [4, 2]]), [3, 0], stats.nbinom([4, 2], [4 / 36, 2 / 10])),
+    "negative binomial": (
+        NegativeBinomial(4 * RATES, [[3, 5], [4, 2]]),
+        [3, 0],
+        stats.nbinom([4, 2], [4 / 36, 2 / 10]),
+    ),
     "bernoulli": (Bernoulli(PROBS), [1, 0, 1], stats.bernoulli(PROBS[1])),
     "categorical": (Categorical(PROBS), [2], stats.rv_discrete(values=(range(3), PROBS[1]))),
     "multinomial": (Multinomial(PROBS, trials=6), [1, 2, 3], stats.multinomial(6, PROBS[1])),
-    "gamma": (Gamma(RATES, RATES + 1, [[0.1, 0.2], [0, 0]]), [1, 2], stats.gamma(RATES[1] + 1, scale=RATES[1] / (RATES[1] + 1))),
+    "gamma": (
+        Gamma(RATES, RATES + 1, [[0.1, 0.2], [0, 0]]),
+        [1, 2],
+        stats.gamma(RATES[1] + 1, scale=RATES[1] / (RATES[1] + 1)),
+    ),
     "von mises": (VonMises([-0.5, 0.6], [12, 6]), [1.5], stats.vonmises(6, 0.6)),
     "linear": (LinearRegression(SLOPES, [0, 1], [0.3, 0.5]), [2], stats.norm(0.5, 0.5**0.5)),
     "logistic": (LogisticRegression(2 * SLOPES, [-1, 2]), [1], stats.bernoulli(1 / (1 + np.exp(-1)))),
@@ -84,7 +96,16 @@ def test_density_and_distribution_function(name, x64):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("tied", {"cov": "tied"}), ("mixture", {"cov": "diagonal"}), ("student", {}), ("categorical", {}), ("multinomial", {}), ("linear", {}), ("logistic", {}), ("autoregressive", {"lags": 2})],
+    [
+        ("tied", {"cov": "tied"}),
+        ("mixture", {"cov": "diagonal"}),
+        ("student", {}),
+        ("categorical", {}),
+        ("multinomial", {}),
+        ("linear", {}),
+        ("logistic", {}),
+        ("autoregressive", {"lags": 2}),
+    ],
 )
 def test_a_start_from_data_reaches_the_truth_s_optimum(name, options):
     family = FAMILIES[name][0]
@@ -111,7 +132,9 @@ def test_the_contract_catches_a_wrong_sampler():
         check_emission(Wrong([2, 10]), steps=400)
 
 
-@pytest.mark.parametrize("family", [Gaussian(MEAN, np.stack([COV, COV])), Multinomial(PROBS, 6)], ids=["correlated", "multinomial"])
+@pytest.mark.parametrize(
+    "family", [Gaussian(MEAN, np.stack([COV, COV])), Multinomial(PROBS, 6)], ids=["correlated", "multinomial"]
+)
 def test_em_with_gaps_within_steps_stops_at_the_maximum(family):
     truth = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], family)
     y = truth.sample(0, 500)[1]

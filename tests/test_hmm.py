@@ -23,7 +23,10 @@ HARD_CASES = {
 
 def matches_oracle(chain, log_emission, tolerance, **options):
     expected = oracles.forward_backward(*chain, log_emission.astype(float))
-    smoothed, filtered = hmm.smooth(*chain, log_emission, pairs=True, **options), hmm.filter(*chain, log_emission, **options)
+    smoothed, filtered = (
+        hmm.smooth(*chain, log_emission, pairs=True, **options),
+        hmm.filter(*chain, log_emission, **options),
+    )
     path = hmm.viterbi(*chain, log_emission, **options)
     close([smoothed.log_likelihood, filtered.log_likelihood], [expected.log_likelihood] * 2, tolerance)
     close(filtered.log_normalizers, expected.log_normalizers, tolerance)
@@ -33,8 +36,12 @@ def matches_oracle(chain, log_emission, tolerance, **options):
     close(smoothed.pair_probs, expected.pair_probs, tolerance)
     close(smoothed.transition_counts, expected.pair_probs.sum(0), tolerance)
     time = np.arange(len(log_emission))
-    moves = np.broadcast_to(chain[1], (len(time) - 1, *chain[1].shape[-2:]))[time[:-1], path.states[:-1], path.states[1:]]
-    along_path = np.log(chain[0][path.states[0]]) + np.log(moves).sum() + log_emission[time, path.states].sum(dtype=float)
+    moves = np.broadcast_to(chain[1], (len(time) - 1, *chain[1].shape[-2:]))[
+        time[:-1], path.states[:-1], path.states[1:]
+    ]
+    along_path = (
+        np.log(chain[0][path.states[0]]) + np.log(moves).sum() + log_emission[time, path.states].sum(dtype=float)
+    )
     close([path.log_prob, along_path], [expected.log_prob] * 2, tolerance)
 
 
@@ -71,20 +78,27 @@ def test_against_enumeration(varying):
     rng = np.random.default_rng(0)
     initial, transition = rng.dirichlet(np.ones(3)), rng.dirichlet(np.ones(3), (5, 3) if varying else 3)
     log_emission = 3 * rng.normal(size=(6, 3))
-    expected, smoothed = oracles.enumerate_paths(initial, transition, log_emission), hmm.smooth(initial, transition, log_emission, pairs=True)
+    expected, smoothed = (
+        oracles.enumerate_paths(initial, transition, log_emission),
+        hmm.smooth(initial, transition, log_emission, pairs=True),
+    )
     for name in ("log_likelihood", "probs", "pair_probs"):
         close(getattr(smoothed, name), getattr(expected, name))
     np.testing.assert_array_equal(hmm.viterbi(initial, transition, log_emission).states, expected.states)
 
 
-@pytest.mark.parametrize(("states", "steps", "parallel"), [(1, 5, False), (3, 101, False), (3, 101, True), (21, 40, False)])
+@pytest.mark.parametrize(
+    ("states", "steps", "parallel"), [(1, 5, False), (3, 101, False), (3, 101, True), (21, 40, False)]
+)
 def test_random_zeros_and_scales(states, steps, parallel):
     for seed in range(12):
         rng = np.random.default_rng(seed)
         initial, transition = random_chain(rng, states)
         if seed % 3:
             shrink = [0, 1e-200][seed % 2]
-            transition = np.where((rng.random(transition.shape) < 0.5) & ~np.eye(states, dtype=bool), shrink, transition)
+            transition = np.where(
+                (rng.random(transition.shape) < 0.5) & ~np.eye(states, dtype=bool), shrink, transition
+            )
             initial = np.where((rng.random(states) < 0.5) & (initial < initial.max()), shrink, initial)
         chain = initial / initial.sum(), transition / transition.sum(1, keepdims=True)
         matches_oracle(chain, rng.normal(size=(steps, states)) * 10 ** rng.uniform(-8, 3), 1e-8, parallel=parallel)
@@ -104,13 +118,19 @@ def test_unequal_lengths(dtype):
     sequences = [rng.normal(size=(length, 2)).astype(dtype) for length in lengths]
     padded = np.stack([np.pad(y, ((0, 5 - len(y)), (0, 0)), constant_values=1e30) for y in sequences])
     alone = [model.smooth(y) for y in sequences]
-    for result in (model.smooth(sequences), model.smooth(padded, lengths=lengths), jax.jit(lambda y, n: model.smooth(y, lengths=n))(padded, np.array(lengths))):
+    for result in (
+        model.smooth(sequences),
+        model.smooth(padded, lengths=lengths),
+        jax.jit(lambda y, n: model.smooth(y, lengths=n))(padded, np.array(lengths)),
+    ):
         tolerance = TOLERANCE[result.log_likelihood.dtype.type]
         close(result.log_likelihood, [one.log_likelihood for one in alone], tolerance)
         close(result.transition_counts, [one.transition_counts for one in alone], tolerance)
         for row, length in enumerate(lengths):
             close(result.probs[row][:length], alone[row].probs, tolerance)
-    np.testing.assert_array_equal(model.viterbi(padded, lengths=lengths).states[1], [*model.viterbi(sequences[1]).states, -1, -1, -1])
+    np.testing.assert_array_equal(
+        model.viterbi(padded, lengths=lengths).states[1], [*model.viterbi(sequences[1]).states, -1, -1, -1]
+    )
     trees_close(em_step(model, padded, lengths=lengths), em_step(model, sequences), 0)
 
 
@@ -139,7 +159,9 @@ def test_gaps_within_steps_of_correlated_channels(separation):
         log_emission = np.zeros((30, 3))
         for t, k in np.ndindex(30, 3):
             if (seen := ~np.isnan(y[t])).any():
-                log_emission[t, k] = multivariate_normal.logpdf(y[t, seen], model.emission.mean[k, seen], model.emission.cov[k][np.ix_(seen, seen)])
+                log_emission[t, k] = multivariate_normal.logpdf(
+                    y[t, seen], model.emission.mean[k, seen], model.emission.cov[k][np.ix_(seen, seen)]
+                )
         expected = oracles.forward_backward(model.initial, model.transition, log_emission)
         close(model.log_likelihood(y), expected.log_likelihood)
 
@@ -147,7 +169,11 @@ def test_gaps_within_steps_of_correlated_channels(separation):
 def test_samples_follow_the_prior_and_the_posterior(x64):
     rng = np.random.default_rng(4)
     initial, transition = np.array([0.3, 0.7, 0]), np.array([[0.5, 0.5, 0], [0.1, 0.6, 0.3], [0.4, 0, 0.6]])
-    model, y, keys = HMM(initial, transition, unit_gaussian([0, 1, 2])), rng.normal(size=3), jax.random.split(jax.random.key(0), 40_000)
+    model, y, keys = (
+        HMM(initial, transition, unit_gaussian([0, 1, 2])),
+        rng.normal(size=3),
+        jax.random.split(jax.random.key(0), 40_000),
+    )
     prior, posterior = jax.vmap(lambda key: (model.sample(key, 3)[0], model.sample_posterior(key, y)))(keys)
     for states, evidence in ((prior, np.zeros((3, 3))), (posterior, norm.logpdf(y[:, None], [0, 1, 2]))):
         expected = oracles.enumerate_paths(initial, transition, evidence).weights

@@ -35,4 +35,6 @@ def test_layers():
 
 def test_optional_packages_stay_in_their_own_modules():
     for package, module in (("pandas", "frames.py"), ("matplotlib", "plot.py")):
-        assert {path.name for path in PACKAGE.rglob("*.py") if any(name.startswith(package) for name in imported(path))} == {module}
+        assert {
+            path.name for path in PACKAGE.rglob("*.py") if any(name.startswith(package) for name in imported(path))
+        } == {module}

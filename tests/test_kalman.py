@@ -33,10 +33,30 @@ HARD_CASES = {
     "huger prior": ({"initial_cov": 1e12 * np.eye(2)}, Y, None),
     "prior huge for one state": ({"initial_cov": np.diag([1e-3, 1e10])}, Y, None),
     "tiny units": (TINY, 1e-6 * Y, 65.6221),
-    "singular prediction": ({"transition_cov": np.diag([0.01, 0]), "initial_cov": np.diag([1.0, 0]), "initial_mean": np.array([0.0, 1])}, Y, 0.09914),
-    "no observation noise": ({"emission_cov": np.zeros((1, 1)), "transition": np.array([[0.5, 0.3], [1, 0]]), "transition_cov": np.diag([1.0, 0])}, Y, -11.8210),
-    "no noise and a huge prior": ({"emission_cov": np.zeros((1, 1)), "transition_cov": np.diag([0, 0.01]), "initial_cov": 1e8 * np.eye(2)}, Y, None),
-    "partly missing rows": (PARTLY_MISSING, np.array([[1.5, -0.5], [np.nan, 0.3], [np.nan, np.nan], [2, np.nan]]), -4.9621),
+    "singular prediction": (
+        {"transition_cov": np.diag([0.01, 0]), "initial_cov": np.diag([1.0, 0]), "initial_mean": np.array([0.0, 1])},
+        Y,
+        0.09914,
+    ),
+    "no observation noise": (
+        {
+            "emission_cov": np.zeros((1, 1)),
+            "transition": np.array([[0.5, 0.3], [1, 0]]),
+            "transition_cov": np.diag([1.0, 0]),
+        },
+        Y,
+        -11.8210,
+    ),
+    "no noise and a huge prior": (
+        {"emission_cov": np.zeros((1, 1)), "transition_cov": np.diag([0, 0.01]), "initial_cov": 1e8 * np.eye(2)},
+        Y,
+        None,
+    ),
+    "partly missing rows": (
+        PARTLY_MISSING,
+        np.array([[1.5, -0.5], [np.nan, 0.3], [np.nan, np.nan], [2, np.nan]]),
+        -4.9621,
+    ),
     "known drift": ({"transition_offset": np.array([0, 0.5])}, Y, -19.7931),
     "one step": ({}, Y[:1], None),
 }
@@ -65,14 +85,20 @@ def test_many_precise_sensors(dtype, diagonal):
     one = np.ones((1, 1))
     fields = dict(zip(BASE, [np.zeros(1), one, 0.9 * one, one, np.ones((100, 1)), 1e-4 * np.eye(100)], strict=True))
     # Their average is one sensor with a hundredth of the variance, and their scatter about it is independent of the state.
-    expected = oracles.dense(fields | {"emission": one, "emission_cov": 1e-6 * one}, y.mean(1, keepdims=True, dtype=float))
+    expected = oracles.dense(
+        fields | {"emission": one, "emission_cov": 1e-6 * one}, y.mean(1, keepdims=True, dtype=float)
+    )
     expected.log_normalizers -= 0.5 * (100 * y.var(1, dtype=float) / 1e-4 + 99 * np.log(2 * np.pi * 1e-4) + np.log(100))
     expected.log_likelihood = expected.log_normalizers.sum()
     matches_oracle(make_lds(fields, diagonal), y, expected, TOLERANCE[dtype], filtering=False)
 
 
 def test_integers_and_scalars_act_as_floats():
-    close(LDS(0, 4, 1, 1, 2, 3).log_likelihood([1, 2, 4]), LDS(0.0, 4.0, 1.0, 1.0, 2.0, 3.0).log_likelihood(np.array([1.0, 2, 4])), 0)
+    close(
+        LDS(0, 4, 1, 1, 2, 3).log_likelihood([1, 2, 4]),
+        LDS(0.0, 4.0, 1.0, 1.0, 2.0, 3.0).log_likelihood(np.array([1.0, 2, 4])),
+        0,
+    )
 
 
 def test_a_million_float32_steps():
@@ -143,7 +169,10 @@ def test_stationary_start():
         "initial_cov": solve_discrete_lyapunov(fields["transition"], fields["transition_cov"]),
         "initial_mean": np.linalg.solve(np.eye(3) - fields["transition"], fields["transition_offset"]),
     }
-    close(make_lds(fields, initial_mean=None, initial_cov=Stationary()).log_likelihood(y), oracles.kalman(fields | solved, y).log_likelihood)
+    close(
+        make_lds(fields, initial_mean=None, initial_cov=Stationary()).log_likelihood(y),
+        oracles.kalman(fields | solved, y).log_likelihood,
+    )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +209,10 @@ def test_batches_match_single_sequences(start):
             trees_close(smoothed[row], model.smooth(batch[row]))
     lengths = np.array([13, 1, 6])
     padded = np.where((np.arange(13) < lengths[:, None])[..., None], complete[:3], np.inf)
-    listed, filtered = model.filter([y[:n] for y, n in zip(complete, lengths, strict=False)]), model.filter(padded, lengths=lengths)
+    listed, filtered = (
+        model.filter([y[:n] for y, n in zip(complete, lengths, strict=False)]),
+        model.filter(padded, lengths=lengths),
+    )
     for row, length in enumerate(lengths):
         alone = model.filter(complete[row, :length])
         close(listed.mean[row], alone.mean)
@@ -203,14 +235,21 @@ def test_innovations_and_gains():
     close(found.value, y - expected.predicted_mean @ C.T - fields["emission_offset"])
     close(found.cov, C @ expected.predicted_cov @ C.T + fields["emission_cov"])
     whole = ~np.isnan(y).any(1)
-    close(found.standardized[whole], np.linalg.solve(np.linalg.cholesky(found.cov[whole]), found.value[whole, :, None])[..., 0])
+    close(
+        found.standardized[whole],
+        np.linalg.solve(np.linalg.cholesky(found.cov[whole]), found.value[whole, :, None])[..., 0],
+    )
     np.testing.assert_array_equal(np.isnan(found.standardized), np.isnan(y))
 
 
 def test_samples_have_the_moments_of_the_prior_and_the_posterior(x64):
     rng = np.random.default_rng(7)
     fields = random_fields(rng, 2, 2) | {"transition_cov": random_cov(rng, 2, rank=1)}
-    model, y, keys = make_lds(fields), with_gaps(rng, rng.normal(size=(4, 2))), jax.random.split(jax.random.key(0), 40_000)
+    model, y, keys = (
+        make_lds(fields),
+        with_gaps(rng, rng.normal(size=(4, 2))),
+        jax.random.split(jax.random.key(0), 40_000),
+    )
     states, observations = jax.vmap(lambda key: model.sample(key, 4))(keys)
     posterior = jax.vmap(lambda key: model.sample_posterior(key, y))(keys)
     for draws, expected in ((states, oracles.dense(fields, y * np.nan)), (posterior, oracles.dense(fields, y))):
@@ -224,7 +263,13 @@ def test_samples_have_the_moments_of_the_prior_and_the_posterior(x64):
 def test_agrees_with_statsmodels():
     rng = np.random.default_rng(8)
     fields, y = random_fields(rng, 3, 2), with_gaps(rng, rng.normal(size=(20, 2)))
-    peer = MLEModel(y, k_states=3, initialization="known", initial_state=fields["initial_mean"], initial_state_cov=fields["initial_cov"])
+    peer = MLEModel(
+        y,
+        k_states=3,
+        initialization="known",
+        initial_state=fields["initial_mean"],
+        initial_state_cov=fields["initial_cov"],
+    )
     names = ("transition", "state_cov", "design", "obs_cov", "state_intercept", "obs_intercept")
     for name, value in zip(names, list(fields.values())[2:], strict=True):
         peer[name] = value

@@ -52,18 +52,25 @@ def test_nile_optimum_in_any_units_without_a_start(scale):
     for y, expected in ((NILE, [15098.52, 1469.18]), (gappy, [17899.8, 685.8])):
         result = fit(Level(), scale * y)
         assert result.converged
-        assert np.array([result.model.noise.variance, result.model.level.variance]) / scale**2 == pytest.approx(expected, rel=1e-4)
+        assert np.array([result.model.noise.variance, result.model.level.variance]) / scale**2 == pytest.approx(
+            expected, rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("method", ["auto", "lbfgs"])
 @pytest.mark.parametrize("start", [(1, 1), (1e16, 1e16), (1e-4, 1e10), (1e10, 1e-4)])
 def test_nile_optimum_from_starts_in_the_wrong_units(method, start):
-    result = fit(LOCAL_LEVEL.replace(transition_cov=start[0], emission_cov=start[1]), 1e3 * NILE, method=method, frozen=FIXED)
+    result = fit(
+        LOCAL_LEVEL.replace(transition_cov=start[0], emission_cov=start[1]), 1e3 * NILE, method=method, frozen=FIXED
+    )
     assert result.converged and variances(result.model) == pytest.approx([15098.52e6, 1469.18e6], rel=1e-4)
 
 
 def test_all_methods_agree_and_auto_needs_few_passes():
-    results = [fit(LOCAL_LEVEL, NILE, method=method, frozen=FIXED) for method in ["auto", "em", optax.adam(0.05), optax.lbfgs()]]
+    results = [
+        fit(LOCAL_LEVEL, NILE, method=method, frozen=FIXED)
+        for method in ["auto", "em", optax.adam(0.05), optax.lbfgs()]
+    ]
     for result in results:
         assert result.converged and variances(result.model) == pytest.approx([15098.52, 1469.18], rel=2e-3)
         close(result.history[0], LOCAL_LEVEL.log_likelihood(NILE))
@@ -83,7 +90,9 @@ def test_a_variance_whose_optimum_is_zero():
     assert result.model.noise.variance == pytest.approx(y.var(ddof=1), rel=1e-5)
     with pytest.warns(FitWarning, match="level.variance .at a boundary"):
         errors = result.standard_errors()
-    assert np.isnan(errors.level.variance) and errors.noise.variance == pytest.approx(y.var(ddof=1) * np.sqrt(2 / 99), rel=1e-4)
+    assert np.isnan(errors.level.variance) and errors.noise.variance == pytest.approx(
+        y.var(ddof=1) * np.sqrt(2 / 99), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -98,20 +107,29 @@ def test_units_and_origin_of_an_hmm(method):
 
 
 def test_units_and_origin_of_an_lds():
-    y = LDS([0, 0], np.eye(2), [[0.8, 0.3], [-0.3, 0.8]], np.eye(2), [[1, 0], [1, 1], [0, 2]], np.eye(3)).sample(0, 300)[1]
+    y = LDS([0, 0], np.eye(2), [[0.8, 0.3], [-0.3, 0.8]], np.eye(2), [[1, 0], [1, 1], [0, 2]], np.eye(3)).sample(
+        0, 300
+    )[1]
     reference = fit(LDS.from_data(y, 2), y)
     for scale, shift in (([1e-4, 1, 1e3], 0), ([1, 1, 1], 1e4)):
         moved = y * scale + shift
         result = fit(LDS.from_data(moved, 2), moved)
-        assert result.converged and result.log_likelihood + 300 * np.log(scale).sum() == pytest.approx(reference.log_likelihood, abs=1e-4)
+        assert result.converged and result.log_likelihood + 300 * np.log(scale).sum() == pytest.approx(
+            reference.log_likelihood, abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_empty_state(method):
     with pytest.warns(FitWarning, match="state 2 is empty"):
-        result = fit(HMM(np.full(3, 1 / 3), np.full((3, 3), 1 / 3), unit_gaussian([0, 4, 100])), TWO_LEVELS, method=method)
+        result = fit(
+            HMM(np.full(3, 1 / 3), np.full((3, 3), 1 / 3), unit_gaussian([0, 4, 100])), TWO_LEVELS, method=method
+        )
     assert result.converged and "state 2" in result.summary()
-    close([result.model.emission.mean[2, 0], result.model.emission.cov.values[2, 0], *result.model.transition[2]], [100, 1, 1 / 3, 1 / 3, 1 / 3])
+    close(
+        [result.model.emission.mean[2, 0], result.model.emission.cov.values[2, 0], *result.model.transition[2]],
+        [100, 1, 1 / 3, 1 / 3, 1 / 3],
+    )
 
 
 def test_state_seen_only_at_the_last_step():
@@ -142,7 +160,9 @@ def test_structural_zeros_and_frozen_entries(method):
     assert model.initial[2] == model.transition[0, 2] == model.transition[2, 0] == model.emission.mean[0, 0] == 0
     assert model.transition[1, 0] == 0.3 and result.log_likelihood > result.history[0]
     close(model.transition.sum(1), np.ones(3), 1e-12)
-    assert result.num_parameters == 1 + 2 + 2 + 3 and result.bic == pytest.approx(8 * np.log(500) - 2 * result.log_likelihood)
+    assert result.num_parameters == 1 + 2 + 2 + 3 and result.bic == pytest.approx(
+        8 * np.log(500) - 2 * result.log_likelihood
+    )
 
 
 def test_initial_covariance_from_several_sequences_far_from_zero(dtype):
@@ -157,7 +177,11 @@ def test_initial_covariance_from_several_sequences_far_from_zero(dtype):
 @pytest.mark.parametrize("family", ["100 channels", "100 states"])
 def test_long_runs(family, dtype):
     rng = np.random.default_rng(2)
-    truth = make_lds(random_fields(rng, 2, 100, diagonal=True), True) if family == "100 channels" else gaussian_hmm(rng, 100, 1)
+    truth = (
+        make_lds(random_fields(rng, 2, 100, diagonal=True), True)
+        if family == "100 channels"
+        else gaussian_hmm(rng, 100, 1)
+    )
     y = with_gaps(rng, truth.sample(0, 128 if family == "100 channels" else 2048)[1], 0.05).astype(dtype)
     result = fit(truth, y, method="em", max_iter=500, tol=0)
     assert len(result.history) == 501
@@ -191,9 +215,16 @@ def test_lds_m_step_is_the_textbook_s():
 @pytest.mark.parametrize("case", ["entries", "covariance entries", "stationary"])
 def test_constrained_em_climbs_and_stops_where_the_gradient_does(case):
     rng = np.random.default_rng(4)
-    start = make_lds(random_fields(rng, 2, 3) | {"transition_offset": None}, **({"initial_cov": Stationary()} if case == "stationary" else {}))
+    start = make_lds(
+        random_fields(rng, 2, 3) | {"transition_offset": None},
+        **({"initial_cov": Stationary()} if case == "stationary" else {}),
+    )
     y = with_gaps(rng, start.sample(0, 300)[1], 0.1)
-    frozen = {"initial_mean": True, "emission": np.eye(3, 2, dtype=bool) | np.eye(3, 2, 1, dtype=bool), "transition_cov": case == "entries"}
+    frozen = {
+        "initial_mean": True,
+        "emission": np.array([[1, 1], [1, 1], [0, 0]], bool),
+        "transition_cov": case == "entries",
+    }
     frozen |= {"emission_cov": ~np.eye(3, dtype=bool)} if case == "covariance entries" else {}
     frozen |= {} if case == "stationary" else {"initial_cov": True}
     never_falls(fit(start, y, method="em", frozen=frozen, max_iter=20).history)
@@ -230,7 +261,10 @@ def test_priors_in_closed_form():
     mean = ((weights * TWO_LEVELS).sum(0) + 5) / (weights.sum(0) + 5)
     close(model.transition, counts / counts.sum(1, keepdims=True))
     close(model.emission.mean[:, 0], mean)
-    close(model.emission.cov.values[:, 0], ((weights * (TWO_LEVELS - mean) ** 2).sum(0) + 5 * (mean - 1) ** 2 + 2) / (weights.sum(0) + 7))
+    close(
+        model.emission.cov.values[:, 0],
+        ((weights * (TWO_LEVELS - mean) ** 2).sum(0) + 5 * (mean - 1) ** 2 + 2) / (weights.sum(0) + 7),
+    )
 
 
 def test_any_log_prior_equals_the_conjugate_one():
@@ -265,10 +299,18 @@ def test_a_model_of_one_s_own():
 
 
 def test_a_function_of_parameters_and_the_delta_method():
-    result = fit(Parameterized(lambda p: Level(jnp.exp(p["level"])) + Noise(jnp.exp(p["noise"])), {"level": 0, "noise": 0}), NILE)
+    result = fit(
+        Parameterized(lambda p: Level(jnp.exp(p["level"])) + Noise(jnp.exp(p["noise"])), {"level": 0, "noise": 0}), NILE
+    )
     natural = fit(Level(), NILE)
-    assert result.log_likelihood == pytest.approx(natural.log_likelihood, abs=1e-7) and result.aic == pytest.approx(natural.aic)
-    close(result.standard_errors().params["level"] * result.model.level.variance, natural.standard_errors().level.variance, 1e-4)
+    assert result.log_likelihood == pytest.approx(natural.log_likelihood, abs=1e-7) and result.aic == pytest.approx(
+        natural.aic
+    )
+    close(
+        result.standard_errors().params["level"] * result.model.level.variance,
+        natural.standard_errors().level.variance,
+        1e-4,
+    )
     close(result.model.smooth(NILE).mean, natural.model.smooth(NILE).mean, 1e-5)
 
 

@@ -29,19 +29,27 @@ SERIES, INPUTS = with_gaps(RNG, RNG.normal(size=60).cumsum(), 0.1), RNG.normal(s
 def test_components_agree_with_statsmodels():
     model = Trend(0.3, 0.01) + Seasonal(4, 0.2) + Seasonal(7.5, 0.05, harmonics=2) + Regression(2) + Noise(0.5)
     peer = sm.tsa.UnobservedComponents(
-        SERIES, "lltrend", seasonal=4, freq_seasonal=[{"period": 7.5, "harmonics": 2}], exog=INPUTS, mle_regression=False, use_exact_diffuse=True
+        SERIES,
+        "lltrend",
+        seasonal=4,
+        freq_seasonal=[{"period": 7.5, "harmonics": 2}],
+        exog=INPUTS,
+        mle_regression=False,
+        use_exact_diffuse=True,
     ).smooth([0.5, 0.3, 0.01, 0.2, 0.05])
     parts, forecast = model.decompose(SERIES, INPUTS), model.forecast(SERIES, 3, INPUTS, INPUTS[:3])
     close(parts.log_likelihood, peer.llf_obs.sum())
     close(parts.mean["trend"], peer.level.smoothed, 1e-7)
     close(parts.sd["seasonal"][20:] ** 2, peer.seasonal.smoothed_cov[20:], 1e-7)
     close(np.where(np.isnan(SERIES), np.nan, sum(parts.mean.values())), SERIES)
-    close(np.hstack(forecast.interval(0.9)), peer.get_forecast(3, exog=INPUTS[:3]).conf_int(0.1), 1e-7)
+    close(np.hstack(forecast.interval(0.9)), peer.get_forecast(3, exog=INPUTS[:3]).conf_int(alpha=0.1), 1e-7)
     assert list(parts.mean) == ["trend", "seasonal", "seasonal_2", "regression", "noise"]
 
 
 def test_seasonal_arima_agrees_with_statsmodels():
-    model = ARIMA((2, 0, 1), (1, 0, 1, 4), ar=[0.5, -0.3], ma=[0.4], seasonal_ar=[0.6], seasonal_ma=[-0.2], variance=2, mean=1)
+    model = ARIMA(
+        (2, 0, 1), (1, 0, 1, 4), ar=[0.5, -0.3], ma=[0.4], seasonal_ar=[0.6], seasonal_ma=[-0.2], variance=2, mean=1
+    )
     peer = sm.tsa.arima.ARIMA(SERIES, order=(2, 0, 1), seasonal_order=(1, 0, 1, 4))
     close(model.log_likelihood(SERIES), peer.loglike([1, 0.5, -0.3, 0.4, 0.6, -0.2, 2]))
 
@@ -66,8 +74,10 @@ def test_co2_fits_and_forecasts_in_three_lines():
 
 def test_dynamic_factors_from_a_panel_with_ragged_edges():
     rng = np.random.default_rng(2)
-    loadings = np.tril(rng.normal(size=(30, 2))) + 2 * np.eye(30, 2)
-    truth = DynamicFactor.of(loadings, [[0.5, 0.1, 0.2, 0], [0, 0.6, 0, -0.2]], rng.uniform(0.5, 1, 30), rng.normal(size=30))
+    loadings = np.tril(rng.normal(size=(30, 2)), -1) + 2 * np.eye(30, 2)
+    truth = DynamicFactor.of(
+        loadings, [[0.5, 0.1, 0.2, 0], [0, 0.6, 0, -0.2]], rng.uniform(0.5, 1, 30), rng.normal(size=30)
+    )
     y = truth.sample(0, 500)[1].copy()
     y[:100, :10] = y[-3:, 15:] = np.nan
     result = fit(DynamicFactor.from_data(y, 2, lags=2), y)
@@ -78,23 +88,42 @@ def test_dynamic_factors_from_a_panel_with_ragged_edges():
 
 def test_tracks_with_their_own_time_steps_and_known_noise():
     rng = np.random.default_rng(3)
-    tracks, inputs = ([make(length) for length in (12, 7)] for make in (lambda n: rng.normal(size=(n, 1)), lambda n: rng.uniform(0.1, 2, (n, 2))))
+    tracks, inputs = (
+        [make(length) for length in (12, 7)]
+        for make in (lambda n: rng.normal(size=(n, 1)), lambda n: rng.uniform(0.1, 2, (n, 2)))
+    )
     found, drift = ConstantAcceleration(0.7, 0.1, dim=1, initial_cov=np.eye(3)).smooth(tracks, inputs), np.eye(3, k=1)
     for row, (y, (dt, noise)) in enumerate(zip(tracks, (rows.T for rows in inputs), strict=True)):
-        van_loan = np.array([expm(step * np.block([[-drift, np.diag([0, 0, 0.7])], [0 * drift, drift.T]])) for step in dt[1:]])
+        van_loan = np.array(
+            [expm(step * np.block([[-drift, np.diag([0, 0, 0.7])], [0 * drift, drift.T]])) for step in dt[1:]]
+        )
         transition = van_loan[:, 3:, 3:].mT
-        fields = {"initial_mean": np.zeros(3), "initial_cov": np.eye(3), "transition": transition, "transition_cov": transition @ van_loan[:, :3, 3:]}
-        close(found.mean[row], oracles.kalman(fields | {"emission": np.eye(1, 3), "emission_cov": 0.1 + noise[:, None, None]}, y).mean)
+        fields = {
+            "initial_mean": np.zeros(3),
+            "initial_cov": np.eye(3),
+            "transition": transition,
+            "transition_cov": transition @ van_loan[:, :3, 3:],
+        }
+        close(
+            found.mean[row],
+            oracles.kalman(fields | {"emission": np.eye(1, 3), "emission_cov": 0.1 + noise[:, None, None]}, y).mean,
+        )
 
 
 def online_case(name):
     rng = np.random.default_rng(4)
     y, inputs = with_gaps(rng, rng.normal(size=(12, 2))), rng.normal(size=(12, 1))
     if name == "hmm":
-        family = emissions.Autoregressive(rng.normal(size=(2, 2, 2)) / 3, rng.normal(size=(2, 2)), np.stack([np.eye(2)] * 2))
+        family = emissions.Autoregressive(
+            rng.normal(size=(2, 2, 2)) / 3, rng.normal(size=(2, 2)), np.stack([np.eye(2)] * 2)
+        )
         return HMM([0.3, 0.7], Logistic(rng.normal(size=(2, 2, 1)), rng.normal(size=(2, 2))), family), y, inputs
     if name == "lost state":
-        return HMM([1, 0], left_to_right(2), unit_gaussian([0, 45])), np.array([0, 45, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0.0])[:, None], None
+        return (
+            HMM([1, 0], left_to_right(2), unit_gaussian([0, 45])),
+            np.array([0, 45, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0.0])[:, None],
+            None,
+        )
     if name == "tracker":
         return ConstantVelocity(0.5, 0.2), y, np.abs(inputs)
     fields = random_fields(rng, 3, 2, steps=12, inputs=1)
@@ -111,13 +140,16 @@ def test_online_steps_and_resumed_filters_equal_the_batch_filter(name):
         state = model.step(state, *rows(t))
         close(state.log_likelihood, whole.log_normalizers[: t + 1].sum())
         close(getattr(state, fields[-1]), getattr(whole, fields[-1])[t])
-    resumed = model.filter(*rows(slice(2, None)), start=model.filter(*rows(slice(2))))
+    resumed = model.filter(
+        *rows(slice(2, None)),
+        start=model.filter(*rows(slice(2)), start=model.start() if name in ("lds", "wide") else None),
+    )
     for field in [*fields, f"predicted_{fields[0]}", "log_normalizers"]:
         close(getattr(resumed, field)[2:], getattr(whole, field)[4:])
     close(resumed.state.log_likelihood, whole.log_likelihood)
     with jax.enable_x64(True):
         scanned, _ = jax.lax.scan(lambda state, row: (model.step(state, *row), None), model.start(), (y, inputs))
-    close(getattr(scanned, fields[0]), getattr(whole, fields[0])[-1])
+        close(getattr(scanned, fields[0]), getattr(whole, fields[0])[-1])
 
 
 @pytest.mark.parametrize("name", ["tracker", "hmm"])
@@ -140,7 +172,11 @@ def test_lds_forecast_is_the_prediction_through_a_gap():
     expected, C = oracles.kalman(fields, np.vstack([y, np.full((3, 2), np.nan)]), inputs), fields["emission"][7:]
     close(forecast.state_mean, expected.mean[7:])
     close(forecast.cov, C @ expected.cov[7:] @ C.mT + fields["emission_cov"][7:])
-    close(forecast.mean, (C @ expected.mean[7:, :, None] + fields["emission_input"][7:] @ inputs[7:, :, None])[..., 0] + fields["emission_offset"][7:])
+    close(
+        forecast.mean,
+        (C @ expected.mean[7:, :, None] + fields["emission_input"][7:] @ inputs[7:, :, None])[..., 0]
+        + fields["emission_offset"][7:],
+    )
 
 
 def test_hmm_forecast_has_the_mixture_s_mean_and_quantiles():
@@ -165,12 +201,20 @@ def test_autoregressive_forecast():
 def test_pseudo_residuals_of_the_true_model_are_standard_normal():
     model = gaussian_hmm(np.random.default_rng(7))
     residuals = model.pseudo_residuals(model.sample(0, 4000)[1]).standardized[:, 0]
-    assert stats.kstest(residuals, "norm").pvalue > 0.01 and abs(np.corrcoef(residuals[1:], residuals[:-1])[0, 1]) < 0.05
+    assert (
+        stats.kstest(residuals, "norm").pvalue > 0.01 and abs(np.corrcoef(residuals[1:], residuals[:-1])[0, 1]) < 0.05
+    )
 
 
 def test_logistic_transitions_use_the_inputs_of_the_step_they_enter():
     rng = np.random.default_rng(8)
-    moves, inputs, y = Logistic(rng.normal(size=(2, 2, 1)), rng.normal(size=(2, 2))), rng.normal(size=(6, 1)), rng.normal(size=6)
+    moves, inputs, y = (
+        Logistic(rng.normal(size=(2, 2, 1)), rng.normal(size=(2, 2))),
+        rng.normal(size=(6, 1)),
+        rng.normal(size=6),
+    )
     odds = np.exp(moves.weights[..., 0] * inputs[1:, :, None] + moves.bias)
-    expected = oracles.enumerate_paths(np.array([0.5, 0.5]), odds / odds.sum(2, keepdims=True), stats.norm.logpdf(y[:, None], [0, 1]))
+    expected = oracles.enumerate_paths(
+        np.array([0.5, 0.5]), odds / odds.sum(2, keepdims=True), stats.norm.logpdf(y[:, None], [0, 1])
+    )
     close(HMM([0.5, 0.5], moves, unit_gaussian([0, 1])).smooth(y, inputs).probs, expected.probs)

@@ -40,6 +40,11 @@ def test_plots_of_an_hmm_keep_names_as_text():
     ax = plot.regimes(REGIMES.viterbi(y), y, names=names)
     assert [len(shading.get_paths()) for shading in ax.collections] == [2, 2]
     assert [text.get_text().replace(r"\$", "$") for text in ax.get_legend().get_texts()] == names
-    assert [text.get_text() for text in plot.transition_matrix(REGIMES, names=names).texts] == ["0.90", "0.10", "0.20", "0.80"]
+    assert [text.get_text() for text in plot.transition_matrix(REGIMES, names=names).texts] == [
+        "0.90",
+        "0.10",
+        "0.20",
+        "0.80",
+    ]
     with pytest.raises(ValueError, match=r"result\[i\]"):
         plot.regimes(REGIMES.viterbi([np.zeros(3), np.zeros(2)]), y)

@@ -20,7 +20,10 @@ def test_a_stream_of_memory_maps_gives_the_in_memory_iterates(tmp_path):
     np.save(tmp_path / "y.npy", y := with_gaps(rng, start.sample(0, 600)[1].reshape(12, 50, 2), 0.1))
     mapped, lengths = np.load(tmp_path / "y.npy", mmap_mode="r"), np.full(12, 50) - np.arange(12)
     stream = [{"y": mapped[rows], "lengths": lengths[rows]} for rows in (slice(4), slice(4, 8), slice(8, 12))]
-    streamed, whole = fit(start, stream, method="em", max_iter=10), fit(start, y, lengths=lengths, method="em", max_iter=10)
+    streamed, whole = (
+        fit(start, stream, method="em", max_iter=10),
+        fit(start, y, lengths=lengths, method="em", max_iter=10),
+    )
     close(streamed.history, whole.history, 1e-13)
     trees_close(streamed.model, whole.model, 1e-11)
 
@@ -62,6 +65,10 @@ def test_four_devices():
 def test_two_processes(tmp_path):
     example = Path(__file__).parents[1] / "examples" / "distributed.py"
     for count in (1, 2):
-        subprocess.run([sys.executable, example, "--processes", str(count), "--output", tmp_path / str(count)], check=True, timeout=300)
+        subprocess.run(
+            [sys.executable, example, "--processes", str(count), "--output", tmp_path / str(count)],
+            check=True,
+            timeout=300,
+        )
     trees_close(load(tmp_path / "2" / "model_0.npz"), load(tmp_path / "2" / "model_1.npz"), 0)
     trees_close(load(tmp_path / "2" / "model_0.npz"), load(tmp_path / "1" / "model_0.npz"), 1e-9)

@@ -23,8 +23,20 @@ from jaxssm.transitions import Logistic
 LEVEL = LDS(0, Diffuse(), 1, 1469.1, 1, 15099)
 MODELS = [
     *(HMM([0.5, 0.5], np.eye(2), family) for family, _, _ in FAMILIES.values()),
-    HMM(Stationary(), Logistic.from_matrix([[0.9, 0.1], [0, 1]], 2), emissions.Product([emissions.Poisson([1, 2]), emissions.KnownState(2)])),
-    LDS(None, Diffuse([True, False], Stationary()), np.float32(np.eye(2) / 3), Diagonal([1, 0.1]), [[1, 1]], 2, emission_input=[[1, 2]]),
+    HMM(
+        Stationary(),
+        Logistic.from_matrix([[0.9, 0.1], [0, 1]], 2),
+        emissions.Product([emissions.Poisson([1, 2]), emissions.KnownState(2)]),
+    ),
+    LDS(
+        None,
+        Diffuse([True, False], Stationary()),
+        np.float32(np.eye(2) / 3),
+        Diagonal([1, 0.1]),
+        [[1, 1]],
+        2,
+        emission_input=[[1, 2]],
+    ),
     Trend(1, 2) + Seasonal(52.18, 0.1) + Seasonal(7, 0) + Cycle(9, 0.9, 1) + Regression(2) + Level(1) + Noise(3),
     Trend() + Seasonal(4),
     ARIMA((1, 1, 0), (0, 0, 1, 4), ar=[0.5], seasonal_ma=[0.1], variance=1),
@@ -78,7 +90,9 @@ BAD_FILES = {
     "not a jaxssm file": lambda path: path.write_text("year,volume"),
     "not a jaxssm model": lambda path: np.savez(path, weights=np.ones(3)),
     "format version 2": lambda path: described(path, version=2),
-    "'os.system', which this jaxssm does not have": lambda path: described(path, content={"class": "os.system", "fields": {}}),
+    "'os.system', which this jaxssm does not have": lambda path: described(
+        path, content={"class": "os.system", "fields": {}}
+    ),
     "damaged": lambda path: described(path, content={"array": 3}),
     "of object": lambda path: np.savez(path, description=np.array([{}])),
     "claims to hold": with_false_header,

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
+from jaxssm.core.arrays import namespace
 from jaxssm.core.constraints import Covariance
 from jaxssm.core.module import Form, Spec, param, static
 
@@ -64,13 +64,13 @@ def compact(cov: Any, size: int) -> Array:
     if isinstance(cov, Tied):
         return compact(cov.shared, size)[None]
     if isinstance(cov, Spherical):
-        return jnp.repeat(jnp.asarray(cov.values)[..., None], size, -1)
-    return jnp.asarray(cov.values) if isinstance(cov, Diagonal) else 0.5 * (jnp.asarray(cov) + cov.mT)
+        return cov.values[..., None].repeat(size, -1)
+    return cov.values if isinstance(cov, Diagonal) else 0.5 * (cov + cov.mT)
 
 
 def full(cov: Any, size: int) -> Array:
     values = compact(cov, size)
-    return values[..., None] * jnp.eye(size, dtype=values.dtype) if is_diagonal(cov) else values
+    return values[..., None] * namespace(values).eye(size, dtype=values.dtype) if is_diagonal(cov) else values
 
 
 def pool(cov: Any, terms: Array) -> Array:

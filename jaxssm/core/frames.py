@@ -68,7 +68,7 @@ def check_dates(index: Any, name: str, evenly_spaced: bool) -> None:
         return
     if index.has_duplicates:
         raise ValueError(f"{name} has the duplicated date {index[index.duplicated()][0]}. Keep one row for each date")
-    if len(index) < 3 or (not isinstance(index, pd.PeriodIndex) and (index.freq or pd.infer_freq(index))):
+    if len(index) < 3 or (not isinstance(index, pd.PeriodIndex) and _frequency(index) is not None):
         return
     steps = np.diff(index.asi8)
     if (uneven := steps > (1 + JITTER) * (index.freq.n if isinstance(index, pd.PeriodIndex) else steps.min())).any():
@@ -108,8 +108,8 @@ def continuation(index: Any, start: int, steps: int) -> Any:
 
 
 def _frequency(index: Any) -> Any:
-    if frequency := index.freq or (len(index) >= 3 and pd.infer_freq(index)):
-        return pd.tseries.frequencies.to_offset(frequency)
+    if (frequency := index.freq or type(index)(index, freq="infer").freq) is not None:
+        return frequency
     if isinstance(index, pd.DatetimeIndex) and index.day.nunique() == 1:
         months = np.unique(np.diff(12 * index.year + index.month))
         if len(months) == 1 and months[0] > 0:

@@ -39,6 +39,10 @@ class Fittable(Module):
         """The least variance for each field that could collapse, given one for each channel."""
         return {}
 
+    def _runaway(self, free: frozenset[str]) -> tuple[frozenset[str], frozenset[str], str] | None:
+        """If a fit has run off towards an infinite likelihood: the leaves to hold, those to fit afterwards, and a note."""
+        return None
+
     def _obstacle_to_em(self, free: frozenset[str]) -> str | None:
         return f"{type(self).__name__} has no EM"
 

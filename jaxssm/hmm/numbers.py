@@ -60,9 +60,26 @@ class Scaled(_Number):
     def outer_sum(self, other: "Scaled") -> Array:
         return linalg.outer_sum(self.value[:, :, None], other.value[:, :, None])
 
-    def guarded(self) -> "Scaled":
-        # Above this level, whatever underflowed on the way is far below rounding, and 1 / value² is finite.
-        return Scaled(jnp.where(self.value > 2 * math.sqrt(jnp.finfo(self.value.dtype).tiny), self.value, jnp.nan))
+    def guarded(self, scale: "Scaled | None" = None) -> "Scaled":
+        """NaN where the value is below a share of the scale. Above it underflow is harmless and 1 / value² finite."""
+        least = self._safe if scale is None else self._safe * scale.value
+        return Scaled(jnp.where(self.value > least, self.value, jnp.nan))
+
+    def padded(self) -> "Scaled":
+        """An upper bound, whatever underflowed on the way here."""
+        return Scaled(self.value + self._padding)
+
+    def unpadded(self) -> "Scaled":
+        """A posterior probability, with 0 where it may be nothing but padding."""
+        return Scaled(jnp.where(self.value < self._padding / self._safe, tangent_of(self.value), self.value))
+
+    @property
+    def _safe(self) -> float:
+        return 2 * math.sqrt(jnp.finfo(self.value.dtype).tiny)
+
+    @property
+    def _padding(self) -> float:
+        return float(jnp.finfo(self.value.dtype).tiny / jnp.finfo(self.value.dtype).eps)
 
 
 @jax.tree_util.register_dataclass
@@ -127,8 +144,10 @@ class Logarithmic(_Number):
         total = fold(add_up, None, split((self, other, counted), piece_length(steps, 16)), unroll=1)[1].sum(0)
         return jnp.minimum(total, jnp.finfo(total.dtype).max)
 
-    def guarded(self) -> "Logarithmic":
+    def guarded(self, scale: Any = None) -> "Logarithmic":
         return self
+
+    padded = unpadded = guarded
 
 
 Number = TypeVar("Number", Scaled, Logarithmic)

@@ -15,7 +15,10 @@ def needs_care(system: System) -> Array:
     """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
     sound = has_noise_above(system, float(jnp.finfo(system.y.dtype).eps) ** 0.4)
     if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
-        signals = _signal(system.emission, system.transition_cov), _signal(system.emission[:1], system.initial_cov[None])
+        signals = (
+            _signal(system.emission, system.transition_cov),
+            _signal(system.emission[:1], system.initial_cov[None]),
+        )
         sound |= jnp.all(system.emission_cov == 0) & jnp.all(jnp.concatenate(signals) > 0)
     return has_wide_prior(system, len(system.y)) | ~sound
 

@@ -65,7 +65,9 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         return choose(
             assumed,
             lambda system: conditioning.needs_care(system) | blocked(system),
-            partial(choose, Route(), blocked, partial(careful, wanted), partial(information.run_collapsed, careful, wanted)),
+            partial(
+                choose, Route(), blocked, partial(careful, wanted), partial(information.run_collapsed, careful, wanted)
+            ),
             partial(information.run_collapsed, fast, wanted),
             system,
         )

@@ -58,7 +58,9 @@ def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
     )
     rows = found["standardized"].reshape(-1, len(cov) + 1, 1, *columns.shape[2:])
     gram, zero = outer_sum(rows, rows), jnp.zeros_like(cov)
-    summaries = Filtering(Affine(_shared(columns[:, 1:], end), columns[:, :1], end - leaving), -gram[1:, :1], _shared(gram[1:, 1:], end))
+    summaries = Filtering(
+        Affine(_shared(columns[:, 1:], end), columns[:, :1], end - leaving), -gram[1:, :1], _shared(gram[1:, 1:], end)
+    )
     starts = chunk_starts(Filtering(Affine(zero, mean, zero), 0 * mean, zero), summaries, Filtering.then).move
     return _in_sequence(passes(starts.cov + entering, starts.offset, structure, data)[2])
 

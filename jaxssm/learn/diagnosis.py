@@ -71,7 +71,7 @@ def notes(problem: Problem, model: Any) -> list[str]:
     """Degeneracies in a fitted model."""
     found, extent = [], problem.source.extent
     if model._regimes() is not None:
-        occupancy = problem.source.total(functools.partial(_occupancy, problem.source.mesh, model))
+        occupancy = problem.total(_occupancy, model)
         found += [
             f"state {state} is empty: no step belongs to it, so it keeps its parameters"
             for state in np.flatnonzero(np.asarray(occupancy) < EMPTY)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxssm.core.arrays import to_numpy
+from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence
 from jaxssm.learn.problem import Problem
 from jaxssm.learn.search import Goal, Method, Search, Status, add, select
@@ -27,6 +28,7 @@ class Run:
     def __init__(self, problem: Problem, search: Search, minibatch: tuple[int, int] | None = None) -> None:
         """`minibatch` holds a batch size and a seed."""
         self.problem, self.minibatch = problem, minibatch
+        self._route = problem.hopeful_route
         self._point = (
             search,
             np.full((1, *np.shape(search.status)), np.nan),
@@ -51,24 +53,26 @@ class Run:
         self.restore(search._replace(status=status, inner=inner), self.histories)
 
     def finish(self, method: Method, between: Callable[[], None] = lambda: None) -> None:
-        source, goal = self.problem.source, self.problem.goal
-        compiled = source.resident is not None and not source.is_distributed and self.minibatch is None
-        passes = int(np.clip(VALUES_AT_FIRST / source.extent.values / np.size(self.search.status), 1, MOST_PASSES))
-        goal = goal if compiled else jax.device_put(goal)
+        values = self.problem.source.extent.values * np.size(self.search.status)
+        passes = int(np.clip(VALUES_AT_FIRST / values, 1, MOST_PASSES))
         while np.any(self.search.status == Status.RUNNING):
             started = time.perf_counter()
-            if compiled:
-                search, iterations, objectives = to_numpy(
-                    _stretch(method, source.mesh, goal, self.search, source.resident, np.int32(passes))
-                )
-            else:
-                search = to_numpy(_update(method, goal, self.search, self._totals(method, goal)))
-                iterations, objectives = search.iteration[None], search.latest[None]
+            with assume(self._route):
+                search, iterations, objectives, gave_up = self._advance(method, passes)
+            if gave_up and self._route.careful is False:
+                self._route = self.problem.route  # do the stretch again, now with the careful kernels compiled too
+                continue
             self.restore(search, _recorded(self.histories, iterations, objectives))
-            passes = int(
-                np.clip(passes * STRETCH_SECONDS / (time.perf_counter() - started), max(passes // 2, 1), MOST_PASSES)
-            )
+            passes = int(np.clip(passes * STRETCH_SECONDS / (time.perf_counter() - started), max(passes // 2, 1), MOST_PASSES))
             between()
+
+    def _advance(self, method: Method, passes: int) -> tuple[Search, Any, Any, Any]:
+        source, goal = self.problem.source, self.problem.goal
+        if source.resident is not None and not source.is_distributed and self.minibatch is None:
+            return to_numpy(_stretch(method, source.mesh, goal, self.search, source.resident, np.int32(passes)))
+        totals = self._totals(method, jax.device_put(goal))
+        search = to_numpy(_update(method, goal, self.search, totals))
+        return search, search.iteration[None], search.latest[None], np.isnan(totals[0]).any()
 
     def _totals(self, method: Method, goal: Goal) -> Any:
         source = self.problem.source
@@ -116,17 +120,19 @@ def _update(method: Method, goal: Goal, search: Search, totals: Any, batches: An
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _stretch(
-    method: Method, mesh: Any, goal: Goal, search: Search, batches: tuple[Sequence, ...], passes: Any
-) -> tuple[Search, Any, Any]:
+def _stretch(method: Method, mesh: Any, goal: Goal, search: Search, batches: tuple[Sequence, ...], passes: Any) -> tuple[Search, Any, Any, Any]:
+    """The search after some passes, each pass's iteration and objective, and whether a fast kernel gave up."""
+
     def one_pass(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        done, search, iterations, objectives = state
+        done, search, iterations, objectives, _ = state
         totals = functools.reduce(add, (_evaluate(method, mesh, goal, search, batch) for batch in batches))
         search = _update(method, goal, search, totals, batches)
-        return done + 1, search, iterations.at[done].set(search.iteration), objectives.at[done].set(search.latest)
+        gave_up = jnp.isnan(totals[0]).any() & (route().careful is False)
+        return done + 1, search, iterations.at[done].set(search.iteration), objectives.at[done].set(search.latest), gave_up
+
+    def unfinished(state: tuple[Any, ...]) -> Any:
+        return (state[0] < passes) & jnp.any(state[1].status == Status.RUNNING) & ~state[-1]
 
     shape = (MOST_PASSES, *jnp.shape(search.status))
-    start = jnp.int32(0), search, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, search.latest.dtype)
-    return lax.while_loop(
-        lambda state: (state[0] < passes) & jnp.any(state[1].status == Status.RUNNING), one_pass, start
-    )[1:]
+    start = jnp.int32(0), search, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, search.latest.dtype), False
+    return lax.while_loop(unfinished, one_pass, start)[1:]

@@ -88,8 +88,7 @@ class EM(Method):
         stepped = search.reach(model, log_likelihood, objective)._replace(
             iteration=iteration, status=status, inner=inner
         )
-        failure = jnp.where(first, Status.INVALID, Status.SLOW if self.warm_up else Status.STALLED)
-        return select(sound, stepped, search._replace(status=failure.astype(jnp.int32)))
+        return select(sound, stepped, search.failed(Status.SLOW if self.warm_up else Status.STALLED))
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,4 @@ class StochasticEM(Method):
         stepped = search.reach(model, log_likelihood, objective)._replace(
             iteration=iteration, status=goal.verdict(iteration, False), inner=average
         )
-        return select(
-            jnp.isfinite(objective),
-            stepped,
-            search._replace(status=jnp.where(first, Status.INVALID, Status.STALLED).astype(jnp.int32)),
-        )
+        return select(jnp.isfinite(objective), stepped, search.failed())

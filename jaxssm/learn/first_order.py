@@ -61,7 +61,11 @@ class FirstOrder(Method):
         objective, gradient = with_prior(goal, chart, point, totals)
         reached = search.reach(select(jnp.any(point != 0), chart.model(point), descent.start), totals[0], objective)
 
-        probing = select(first, descent.probing.restart(chart, gradient, goal.count), descent.probing.absorb(gradient))
+        probing = select(
+            first,
+            descent.probing.restart(chart, gradient, goal.count),
+            descent.probing.absorb(objective - search.objective, gradient, goal.rounding(search.objective)),
+        )
         status = jnp.where(first & ~jnp.isfinite(objective), Status.INVALID, goal.verdict(search.iteration, False))
         measuring = select(first, reached, search)._replace(inner=descent._replace(probing=probing), status=status)
 

@@ -85,8 +85,8 @@ class LBFGS(Method):
             select(state.phase == CENTRE, state.centre, chart.model(state.point)), totals[0], objective
         )
         phases = [
-            lambda: _at_centre(goal, reached, chart, gradient),
-            lambda: _after_probe(goal, search, chart, gradient),
+            lambda: _at_centre(goal, search, reached, chart, gradient),
+            lambda: _after_probe(goal, search, chart, objective, gradient),
             lambda: _after_trial(
                 goal, search, reached, jnp.where(state.probing.scale > 0, gradient * state.probing.scale, 0)
             ),
@@ -119,16 +119,21 @@ def maximize(function: Callable[[Any], Array], model: Any, goal: Goal) -> Any:
     ).model
 
 
-def _at_centre(goal: Goal, search: Search, chart: Chart, gradient: Array) -> Search:
-    state = search.inner._replace(
-        phase=PROBE, probing=search.inner.probing.restart(chart, gradient, goal.count), first_objective=search.objective
+def _at_centre(goal: Goal, search: Search, centre: Search, chart: Chart, gradient: Array) -> Search:
+    probing = search.inner.probing.restart(chart, gradient, goal.count)
+    state = search.inner._replace(phase=PROBE, probing=probing, first_objective=centre.objective)
+    status = goal.verdict(search.iteration, False, stalled=~jnp.isfinite(probing.gradient).all())
+    # At a numerically singular covariance, new coordinates may fail to give back the model that they are centred on.
+    sound = jnp.isfinite(centre.objective) & (
+        centre.objective > search.objective - 0.01 - 100 * goal.rounding(centre.objective)
     )
-    status = goal.verdict(search.iteration, False, stalled=~jnp.isfinite(state.probing.gradient).all())
-    return search._replace(inner=state, status=jnp.where(jnp.isfinite(search.objective), status, Status.INVALID))
+    return select(sound, centre._replace(inner=state, status=status), search.failed())
 
 
-def _after_probe(goal: Goal, search: Search, chart: Chart, gradient: Array) -> Search:
-    state = search.inner._replace(probing=search.inner.probing.absorb(gradient))
+def _after_probe(goal: Goal, search: Search, chart: Chart, objective: Array, gradient: Array) -> Search:
+    state = search.inner._replace(
+        probing=search.inner.probing.absorb(objective - search.objective, gradient, goal.rounding(search.objective))
+    )
     probing, zero = state.probing, jnp.zeros_like(gradient)
     gradient = probing.gradient * probing.scale
     # At the edge of its domain a coordinate has no gradient even if the optimum is inside. Its curvature gives it away.

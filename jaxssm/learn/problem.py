@@ -1,7 +1,8 @@
 """Gather a model, its data and the options of a fit into one checked problem."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -95,6 +96,20 @@ class Problem(NamedTuple):
             )
         careful = True if extent.values <= FEW_VALUES and model._regimes() is None else None
         return cls(model, goal, source, data, Route(careful, bool(extent.gaps), parallel))
+
+    @property
+    def hopeful_route(self) -> Route:
+        """The route to try first. A user's own model may call kernels that the fit cannot see give up."""
+        return self.route._replace(careful=False) if self.route.careful is None and not isinstance(self.model, Foreign) else self.route
+
+    def total(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The sum over the data of a compiled function(mesh, *args, batch), on the cheapest route that gives no NaN."""
+        for assumed in dict.fromkeys([self.hopeful_route, self.route]):
+            with assume(assumed):
+                total = to_numpy(self.source.total(functools.partial(function, self.source.mesh, *args)))
+            if not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(total)):
+                break
+        return total
 
     @contextmanager
     def scope(self) -> Iterator[None]:

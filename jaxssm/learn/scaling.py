@@ -62,10 +62,14 @@ class Probing(NamedTuple):
     def point(self) -> Array:
         return PROBE * self.scale * self._signs
 
-    def absorb(self, gradient: Array) -> "Probing":
-        """Take in the gradient at `point`."""
-        response, signs = jnp.where(self.scale > 0, (self.gradient - gradient) * self.scale / PROBE, 0), self._signs
-        response = jnp.where(jnp.isfinite(response).all(), response, 1e3 * signs)  # the probe left the domain
+    def absorb(self, gain: Array, gradient: Array, rounding: Array) -> "Probing":
+        """Take in the objective's gain and its gradient at `point`."""
+        signs = self._signs
+        response = jnp.where(self.scale > 0, (self.gradient - gradient) * self.scale / PROBE, 0)
+        # A probe that lands on a plateau, or outside the domain, was far too long whatever the gradient there says.
+        drop = jnp.sum(self.gradient * self.point) - gain
+        quadratic = drop < 0.1 + 100 * rounding + 2 * PROBE**2 * jnp.abs(response * signs).sum()
+        response = jnp.where(quadratic & jnp.isfinite(response).all(), response, MOST_CHANGE * signs)
         curvature = jnp.where(signs != 0, response * signs, self.curvature)
         probed = self._replace(curvature=curvature, squares=self.squares + response**2, probes=self.probes + 1)
 

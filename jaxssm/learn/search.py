@@ -63,9 +63,14 @@ class Search(NamedTuple):
     inner: Any = None  # the method's own state
 
     @classmethod
-    def at(cls, model: Any, dtype: Any) -> "Search":
-        unknown, zero = np.array(-np.inf, dtype), np.int32(0)
+    def at(cls, model: Any, dtype: Any, count: int = 0) -> "Search":
+        """A search from one model, or from `count` stacked ones."""
+        shape = (count,) if count else ()
+        unknown, zero = np.full(shape, -np.inf, dtype), np.zeros(shape, np.int32)
         return cls(model, unknown, unknown, unknown, zero, zero, zero)
+
+    def failed(self, status: Status = Status.STALLED) -> "Search":
+        return self._replace(status=jnp.where(self.objective == -jnp.inf, Status.INVALID, status).astype(jnp.int32))
 
     def reach(self, model: Any, log_likelihood: Array, objective: Array) -> "Search":
         return self._replace(model=model, log_likelihood=log_likelihood, objective=objective, latest=objective)

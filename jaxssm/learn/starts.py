@@ -96,9 +96,9 @@ def sift(candidates: list[Any], sample: Sample) -> Any:
         return problem.deliver(_best_after_em(problem, cast(stack(candidates), problem.source.precision.dtype)))
 
 
-def with_restarts(problem: Problem, count: int, key: Any) -> Any:
+def with_restarts(problem: Problem, count: int, rng: np.random.Generator) -> Any:
     """The problem's own start and `count` others, stacked. They differ in the free entries only."""
-    model, rng = problem.model, generator(key)
+    model = problem.model
     if model._regimes() is not None and model._obstacle_to_em(frozenset()) is None and model._interface().steps is None:
         small = Sample.within(problem.data).problem(model)
         with small.scope():
@@ -126,13 +126,9 @@ def stack(models: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *models)
 
 
-def searches_from(models: Any, count: int, dtype: Any) -> Search:
-    return jax.tree.map(lambda leaf: np.repeat(leaf[None], count), Search.at(None, dtype))._replace(model=models)
-
-
 def _best_after_em(problem: Problem, models: Any) -> Any:
     method = EM(effort=SIFTING_EFFORT)
-    run = Run(problem, searches_from(models, len(jax.tree.leaves(models)[0]), problem.source.precision.dtype))
+    run = Run(problem, Search.at(models, problem.source.precision.dtype, len(jax.tree.leaves(models)[0])))
     run.begin(method)
     run.finish(method)
     best = diagnosis.best_start(run.search, problem.goal.freedom)

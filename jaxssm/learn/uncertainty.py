@@ -69,9 +69,7 @@ def estimate(problem: Problem, model: Any) -> Uncertainty:
 
 def _derivatives(problem: Problem, chart: Chart, point: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and minus the Hessian."""
-    gradient, hessian = to_numpy(
-        problem.source.total(functools.partial(_of_likelihood, problem.source.mesh, chart, point, which))
-    )
+    gradient, hessian = problem.total(_of_likelihood, chart, point, which)
     if problem.goal.prior:
         gradient, hessian = map(np.add, (gradient, hessian), to_numpy(_of_prior(problem.goal, chart, point, which)))
     if not np.isfinite(hessian).all():

@@ -11,6 +11,8 @@ from jaxssm.core.covariance import Diffuse, Stationary
 from jaxssm.core.module import parameters
 from jaxssm.kalman.stationary import stationary_cov
 
+RUNAWAY = 1e-4  # the first prediction's variance in some direction, as a share of a later one's
+
 
 def diffuse_mask(cov: Any, size: int) -> np.ndarray:
     if not isinstance(cov, Diffuse) or cov.states is None:
@@ -68,3 +70,37 @@ def fixed_entries(mean: Any, cov: Any, size: int) -> dict[str, np.ndarray]:
     for leaf in parameters(cov, "initial_cov"):
         fixed[leaf.path] = [diffuse.all(), diffuse, diffuse[:, None] | diffuse][np.ndim(leaf.value)]
     return fixed
+
+
+def runaway(model: Any, free: frozenset[str]) -> tuple[frozenset[str], frozenset[str], str] | None:
+    """Recognise a fit that has made the first observation all but certain.
+
+    With few sequences, the first state's mean can match their first rows. If its covariance and the observation noise
+    then both become singular, the likelihood grows without bound. Holding `initial_cov` prevents that, provided that
+    the states cannot be rescaled, which holding `transition_cov` too rules out at no cost.
+    """
+    own, noise = (
+        frozenset(path for path in free if path.startswith(name)) for name in ("initial_cov", "transition_cov")
+    )
+    rescalable = {"transition", "emission"} <= free and bool(noise) and not covariance.is_diagonal(model.transition_cov)
+    if isinstance(model.initial_cov, Diffuse | Stationary) or not (own or rescalable):
+        return None
+    emission = np.asarray(model.emission, float).reshape(-1, *model.emission.shape[-2:])[0]
+    channels, size = emission.shape
+
+    def first(cov: Any, size: int) -> np.ndarray:
+        return covariance.full(cov, size).reshape(-1, size, size)[0]
+
+    usual, now = (
+        emission @ first(cov, size) @ emission.T + first(model.emission_cov, channels)
+        for cov in (model.transition_cov, model.initial_cov)
+    )
+    scale = np.sqrt(np.where(usual.diagonal() > 0, usual.diagonal(), 1))
+    usual, now = (cov / scale[:, None] / scale + 1e-12 * np.eye(channels) for cov in (usual, now))
+    if not np.isfinite(now).all() or np.linalg.eigvals(np.linalg.solve(usual, now)).real.min() > RUNAWAY:
+        return None
+    note = (
+        "the likelihood has no maximum, because initial_cov and emission_cov can together make the first observation certain. "
+        "So the first state's distribution was fitted after the other parameters"
+    )
+    return own | (noise if rescalable else frozenset()), own | (free & {"initial_mean"}), note

@@ -108,6 +108,9 @@ class LDS(LinearModel):
     def _floors(self, floor: Array) -> dict[str, Array]:
         return covariance.floors(self.emission_cov, "emission_cov", floor)
 
+    def _runaway(self, free: frozenset[str]) -> tuple[frozenset[str], frozenset[str], str] | None:
+        return first_state.runaway(self, free)
+
     def _obstacle_to_em(self, free: frozenset[str]) -> str | None:
         return lds_em.obstacle(self, free)
 
