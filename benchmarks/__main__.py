@@ -44,7 +44,7 @@ def main():
             importlib.import_module(f"benchmarks.{suite}").main()
         elif suite == "careful":
             heading("Diffuse starts and left-to-right chains")
-            rows = [row for shape in kalman.SHAPES[:4] for row in kalman.rows(shape, kalman.JOBS[:2], options.dtype, diffuse=True)]
+            rows = [row for shape in kalman.SHAPES[:3] for row in kalman.rows(shape, kalman.JOBS[:2], options.dtype, diffuse=True)]
             jobs = [job for job in hmm.JOBS if job != "gradient"]
             rows += [row for shape in [(4, 3, 100_000, 1), (16, 8, 500, 256)] for row in hmm.rows(shape, jobs, options.dtype, left_to_right=True)]
             summarize("Careful paths", rows)

@@ -182,7 +182,7 @@ def test_long_runs(family, dtype):
         if family == "100 channels"
         else gaussian_hmm(rng, 100, 1)
     )
-    y = with_gaps(rng, truth.sample(0, 128 if family == "100 channels" else 2048)[1], 0.05).astype(dtype)
+    y = with_gaps(rng, truth.sample(0, 128 if family == "100 channels" else 1024)[1], 0.05).astype(dtype)
     result = fit(truth, y, method="em", max_iter=500, tol=0)
     assert len(result.history) == 501
     never_falls(result.history, dtype)

@@ -1,12 +1,15 @@
 """Let `jax.vmap` reach kernels that keep their batch in the last axis."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+
+from jaxssm.core.derivatives import differentiate_as
 
 Problem = TypeVar("Problem")
 Result = TypeVar("Result")
@@ -22,9 +25,22 @@ def vectorize(
         width: The lanes to run at a time on a CPU, given the arrays with their batch axis first.
         often_equal: Fields to share among the lanes if they turn out equal throughout the batch.
     """
+    return _over_blocks(partial(_in_lanes, kernel), width, often_equal)
 
+
+def blockwise(function: Callable[[Problem], Result], width: Callable[[Problem], int]) -> Callable[[Problem], Result]:
+    """An ordinary function of one problem, which under `vmap` on a CPU runs on one block of the batch at a time.
+
+    Its intermediate arrays then stay small. Large ones cost more in page faults than in arithmetic.
+    """
+    return differentiate_as(function, _over_blocks(partial(_by_vmap, function), width, ()))
+
+
+def _over_blocks(
+    run_block: Callable[[Any], Any], width: Callable[[Any], int], often_equal: tuple[str, ...]
+) -> Callable[[Any], Any]:
     def run(batch: Any) -> Any:
-        return _in_blocks(kernel, batch, width(batch) if jax.default_backend() == "cpu" else _size(batch))
+        return _in_blocks(run_block, batch, width(batch) if jax.default_backend() == "cpu" else _size(batch))
 
     @custom_vmap
     def batched(batch: Any) -> Any:
@@ -72,18 +88,27 @@ def _broadcast(batch: Any, size: int) -> Any:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape[1:])), batch)
 
 
-def _in_blocks(kernel: Callable[[Any], Any], batch: Any, limit: int) -> Any:
+def _in_lanes(kernel: Callable[[Any], Any], block: Any) -> Any:
+    if _size(block) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], kernel(_first(block)))
+    lanes = lax.optimization_barrier(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), block))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lax.optimization_barrier(kernel(lanes)))
+
+
+def _by_vmap(function: Callable[[Any], Any], block: Any) -> Any:
+    if _size(block) == 1:
+        return _in_lanes(function, block)
+    axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, block)
+    return jax.vmap(function, [axes])(jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], block))
+
+
+def _in_blocks(run: Callable[[Any], Any], batch: Any, limit: int) -> Any:
     """Run blocks of at most `limit` problems in turn, so that the working set stays in cache."""
     size = _size(batch)
     blocks = -(-size // limit)
-    width = min(-(-size // (8 * blocks)) * 8, limit, size)
-
-    @jax.jit
-    def run(block: Any) -> Any:
-        if width == 1:
-            return jax.tree.map(lambda leaf: leaf[None], kernel(_first(block)))
-        lanes = lax.optimization_barrier(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), block))
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lax.optimization_barrier(kernel(lanes)))
+    if blocks == 1:
+        return _broadcast(run(batch), size)
+    width, run = min(-(-size // (8 * blocks)) * 8, limit), jax.jit(run)  # traced once, for its shapes and for the loop
 
     def block_at(start: Any) -> Any:
         return jax.tree.map(
@@ -97,10 +122,7 @@ def _in_blocks(kernel: Callable[[Any], Any], batch: Any, limit: int) -> Any:
 
         return jax.tree.map(place, results, run(block_at(index * width)))
 
-    if blocks == 1:
-        return _broadcast(run(batch), size)
-    shapes = jax.eval_shape(run, block_at(0))
-    empty = jax.tree.map(
-        lambda part: lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype), shapes
-    )
-    return _broadcast(lax.fori_loop(0, blocks, write, empty), size)
+    def empty(part: Any) -> Array:
+        return lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype)
+
+    return _broadcast(lax.fori_loop(0, blocks, write, jax.tree.map(empty, jax.eval_shape(run, block_at(0)))), size)

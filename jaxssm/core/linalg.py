@@ -16,9 +16,13 @@ from jax import Array, lax
 from jaxssm.core.loops import fold
 from jaxssm.core.routes import anywhere
 
-UNROLL_LIMIT = 16  # terms of a sum that are written out; XLA's own reductions are slow over so few
-BLAS_PRODUCT = 4096  # multiplications from which one product goes to BLAS
-BLAS_SHARED = 400  # entries from which a matrix shared by all lanes goes to BLAS
+# The sizes at which one way to compute overtakes another on a CPU.
+UNROLL_LIMIT = 16  # terms of a reduction that are written out
+LONGEST_SUM = 64  # the same, in a matrix product
+REDUCED_PRODUCT = 2000  # multiplications below which a product without lanes is a plain reduction
+BLAS_PRODUCT = 9000  # multiplications from which it goes to BLAS
+BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
+BLAS_VECTOR = 8  # length from which a lone vector does
 LAPACK_SIZE = 8
 LOG_2PI = math.log(2 * math.pi)
 
@@ -44,6 +48,12 @@ def symmetrize(a: Array) -> Array:
     return 0.5 * (a + transpose(a))
 
 
+def tidy(cov: Array) -> Array:
+    """A covariance to hand out: exactly symmetric, and with no variance that rounding has made negative."""
+    cov = symmetrize(cov)
+    return jnp.where((identity(len(cov), cov) > 0) & (cov < 0), cov - lax.stop_gradient(cov), cov)
+
+
 def identity(size: int, like: Array) -> Array:
     return jnp.eye(size, dtype=like.dtype).reshape(size, size, *(1,) * (like.ndim - 2))
 
@@ -52,33 +62,65 @@ def diagonal(a: Array) -> Array:
     return jnp.moveaxis(jnp.diagonal(a), -1, 0)
 
 
+def larger(a: Array, b: Array) -> Array:
+    """A maximum that may drop a NaN, which makes it one instruction instead of three."""
+    return jnp.where(a > b, a, b)
+
+
 def reduce_axis(combine: Callable[[Array, Array], Array], a: Array, axis: int = 0) -> Array:
-    """Fold one short axis with `jnp.add`, `jnp.maximum` or `jnp.minimum`."""
-    if 0 < a.shape[axis] <= UNROLL_LIMIT and a.ndim > 1:
-        return functools.reduce(combine, jnp.unstack(a, axis=axis))
-    return combine.reduce(a, axis=axis)  # type: ignore[attr-defined]
+    """Fold one short axis with `larger` or a ufunc such as `jnp.add`."""
+    if 0 < a.shape[axis] <= (UNROLL_LIMIT if axis < a.ndim - 1 else UNROLL_LIMIT // 2):
+        return _in_pairs(combine, list(jnp.unstack(a, axis=axis)))
+    return (jnp.maximum if combine is larger else combine).reduce(a, axis=axis)  # type: ignore[attr-defined]
+
+
+def _in_pairs(combine: Callable[[Array, Array], Array], terms: list[Array]) -> Array:
+    """As a tree, so that the operations do not each wait for the last."""
+    half = len(terms) // 2
+    return combine(_in_pairs(combine, terms[:half]), _in_pairs(combine, terms[half:])) if half else terms[0]
 
 
 def argmax(a: Array) -> Array:
     """The first index of the largest entry along axis 0. XLA does not vectorise its own argmax."""
     a = once(a)
     index = jnp.arange(len(a), dtype=jnp.int32).reshape(len(a), *(1,) * (a.ndim - 1))
-    return reduce_axis(jnp.minimum, jnp.where(a == reduce_axis(jnp.maximum, a), index, len(a) - 1))
+    return reduce_axis(jnp.minimum, jnp.where(a == reduce_axis(larger, a), index, len(a) - 1))
 
 
 def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -> Array:
     """a @ b in every lane, over the ordinary or another semiring."""
     rows, inner, columns = *a.shape[:2], b.shape[1]
-    a_lanes, b_lanes = math.prod(a.shape[2:]), math.prod(b.shape[2:])
+    size, a_lanes, b_lanes = rows * inner * columns, math.prod(a.shape[2:]), math.prod(b.shape[2:])
     if inner == 1:
         return times(a, b)
-    if plus is jnp.add and a_lanes == 1:
-        large = rows * inner * columns >= BLAS_PRODUCT if b_lanes == 1 else rows * inner >= BLAS_SHARED
-        if large:
-            return dot(a.reshape(rows, inner), b.reshape(inner, -1)).reshape(rows, *b.shape[1:])
-    if a_lanes == b_lanes == 1 or inner > UNROLL_LIMIT:
-        return plus.reduce(times(a[:, :, None], b[None]), axis=1)
-    return once(functools.reduce(plus, (times(a[:, k, None], b[k]) for k in range(inner))))
+    if (
+        plus is jnp.add
+        and a_lanes == 1
+        and (
+            size >= (BLAS_PRODUCT if inner <= 24 else REDUCED_PRODUCT) if b_lanes == 1 else rows * inner >= BLAS_SHARED
+        )
+    ):
+        return dot(a.reshape(rows, inner), b.reshape(inner, -1)).reshape(rows, *b.shape[1:])
+    if min(rows, columns) > 4 and b_lanes == 1:
+        b = once(b)  # so that its rows are contiguous, even if it is a transpose
+    if inner > LONGEST_SUM or (plus is jnp.add and a_lanes == b_lanes == 1 and size < REDUCED_PRODUCT):
+        product = (jnp.maximum if plus is larger else plus).reduce(times(a[:, :, None], b[None]), axis=1)
+        return once(product) if size > 64 else product
+    terms = [times(a[:, k, None], b[k]) for k in range(inner)]
+    return once(functools.reduce(plus, terms) if plus is jnp.add else _in_pairs(plus, terms))
+
+
+def vecmat(vector: Array, matrix: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -> Array:
+    """vector @ matrix. Without lanes this order is the quick one, since it runs along the matrix's rows."""
+    if (
+        plus is jnp.add
+        and math.prod(matrix.shape[2:]) == 1
+        and (len(vector) >= BLAS_VECTOR if vector.ndim == 1 else matrix.size >= BLAS_SHARED)
+    ):
+        return einsum("j...,jk->k...", vector, matrix.reshape(matrix.shape[:2]))
+    if math.prod(vector.shape[1:]) == 1:
+        return matmul(vector[None], matrix, plus, times)[0]
+    return matmul(transpose(matrix), vector[:, None], plus, times)[:, 0]
 
 
 def apply(matrices: Array, vectors: Array) -> Array:

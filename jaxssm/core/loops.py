@@ -33,7 +33,7 @@ def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[C
     sizes = [leaf.size for leaf in jax.tree.leaves(carry)]
     sizes += [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs) if len(leaf) > 1]
     longest = SMALL_BUFFER // (8 * max(sizes))
-    if longest < 4 or steps <= longest or jax.default_backend() != "cpu":
+    if longest < (8 if SMALL_BUFFER > 512 else 4) or steps <= longest or jax.default_backend() != "cpu":
         return fold(step, carry, xs, reverse=reverse, unroll=1)
     inner = functools.partial(fold, step, reverse=reverse, unroll=1)
     carry, ys = fold(inner, carry, split(xs, piece_length(steps, longest)), reverse=reverse, unroll=1)

@@ -19,12 +19,14 @@ from jaxssm.core.linalg import (
     from_lanes,
     keep_observed,
     matmul,
+    once,
     reduce_axis,
     to_lanes,
 )
 from jaxssm.core.loops import fold, join, piece_length, split
 from jaxssm.core.routes import anywhere, route
 
+DIRECT_CHANNELS = 8
 EXPANDED_CHANNELS = 8  # a full covariance has the square of this many products
 PIECE_ENTRIES = 2**16
 
@@ -42,19 +44,41 @@ class Normal(NamedTuple):
 
 def log_prob(normal: Normal) -> Array:
     """(T, K)."""
-    return _dispatch(_expanded_log_prob, _residual_log_prob, normal)
+    general = partial(_dispatch, route().gaps, _expanded_log_prob, _residual_log_prob)
+    if not _is_direct(normal):
+        return general(normal)
+    direct = jax.custom_jvp(_direct_log_prob)
+    direct.defjvp(lambda primals, tangents: (direct(*primals), jax.jvp(general, primals, tangents)[1]))
+    return direct(normal)
+
+
+def _is_direct(normal: Normal) -> bool:
+    return normal.x is None and normal.y.shape[1] <= (DIRECT_CHANNELS if normal.diagonal else 1)
+
+
+def _direct_log_prob(normal: Normal) -> Array:
+    """For a few independent channels the plain formula is one pass, and quickest. Its derivative is not."""
+    variances = normal.cov.reshape(normal.weights.shape[:2])
+    channels = zip(
+        normal.y.T[..., None],
+        *once((normal.weights[..., 0].T, -0.5 / variances.T, -0.5 * (jnp.log(variances.T) + LOG_2PI))),
+        strict=True,
+    )
+    return sum(
+        jnp.where(jnp.isnan(y), 0, (y - mean) ** 2 * weight + constant) for y, mean, weight, constant in channels
+    )  # type: ignore[return-value]
 
 
 def moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
     """The `count`, `xx`, `ex` and `ee` of a `Regression` for each state, given the steps' (T, K) weights."""
-    return _dispatch(_expanded_moments, _residual_moments, normal, weights)
+    return _dispatch(route().gaps, _expanded_moments, _residual_moments, normal, weights)
 
 
-def _dispatch(expanded: Any, by_residuals: Any, normal: Normal, *args: Array) -> Any:
+def _dispatch(gaps: bool | None, expanded: Any, by_residuals: Any, normal: Normal, *args: Array) -> Any:
     channels = normal.y.shape[1]
     # Whole steps can be missing on every path. Only gaps within a step of correlated channels need a factor each.
     seen = ~jnp.isnan(normal.y)
-    whole_steps = normal.diagonal or channels == 1 or route().gaps is False
+    whole_steps = normal.diagonal or channels == 1 or gaps is False
     ragged = False if whole_steps else anywhere(reduce_axis(jnp.logical_or, seen != seen[:, :1], 1))
 
     def general(normal: Normal, *args: Array) -> Any:
@@ -65,13 +89,13 @@ def _dispatch(expanded: Any, by_residuals: Any, normal: Normal, *args: Array) ->
     if normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
         return jax.checkpoint(general)(normal, *args)
     risky = ragged | anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
-    return lax.cond(risky, jax.checkpoint(general), expanded, normal, *args)
+    return lax.cond(risky, jax.checkpoint(general), partial(expanded, gaps), normal, *args)
 
 
-def _centred(normal: Normal) -> tuple[Array, Array, Array]:
+def _centred(gaps: bool | None, normal: Normal) -> tuple[Array, Array, Array]:
     """The means, the mask of observed values, and the data with 0 in its gaps, about the centre of the means."""
     centre = lax.stop_gradient(normal.weights[..., 0]).mean(0)
-    if route().gaps is False:
+    if gaps is False:
         return normal.weights[..., 0] - centre, jnp.ones_like(normal.y[:, :1]), normal.y - centre
     seen = ~jnp.isnan(normal.y)
     mask = seen if normal.diagonal else seen[:, :1]
@@ -88,31 +112,34 @@ def _precision(normal: Normal) -> tuple[Array, Array]:
 
 def _cancellation(normal: Normal) -> Array:
     """For each state and channel, the size of the terms that cancel, relative to a residual of one deviation."""
-    mean, precision = _centred(normal)[0], _precision(normal)[0]
+    mean, precision = _centred(False, normal)[0], _precision(normal)[0]
     if normal.diagonal:
         return mean**2 * precision
     return (mean**2 + jnp.diagonal(normal.cov, axis1=1, axis2=2)) * jnp.diagonal(precision, axis1=1, axis2=2)
 
 
-def _features(normal: Normal, seen: Array, y: Array) -> Array:
-    squares = [y**2] if normal.diagonal else [y * column[:, None] for column in y.T]
-    return jnp.concatenate([seen, y, *squares], 1)
+def _features(normal: Normal, seen: Array, y: Array) -> list[Array]:
+    """The blocks of columns in which the log-density is linear."""
+    return [seen, y, y**2 if normal.diagonal else (y[:, :, None] * y[:, None]).reshape(len(y), -1)]
 
 
-def _expanded_log_prob(normal: Normal) -> Array:
-    (mean, seen, y), (precision, log_determinant) = _centred(normal), _precision(normal)
+def _expanded_log_prob(gaps: bool | None, normal: Normal) -> Array:
+    (mean, seen, y), (precision, log_determinant) = _centred(gaps, normal), _precision(normal)
     pull = precision * mean if normal.diagonal else (precision * mean[:, None]).sum(2)
     constant = pull * mean + log_determinant
     constant = constant.sum(1, keepdims=True) if seen.shape[1] == 1 else constant
-    coefficients = jnp.concatenate([-0.5 * constant, pull, -0.5 * precision.reshape(len(mean), -1)], 1)
-    return dot(_features(normal, seen, y), coefficients.T)
-
-
-def _expanded_moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
-    mean, seen, y = _centred(normal)
-    count, total, squares = jnp.split(
-        dot(weights.T, _features(normal, seen, y)), [seen.shape[1], seen.shape[1] + y.shape[1]], 1
+    features, coefficients = (
+        _features(normal, seen, y),
+        [-0.5 * constant, pull, -0.5 * precision.reshape(len(mean), -1)],
     )
+    if _is_direct(normal):  # then only the derivative is used, and joining narrow blocks would cost more than it saves
+        return sum(dot(block, weights.T) for block, weights in zip(features, coefficients, strict=True))  # type: ignore[return-value]
+    return dot(jnp.concatenate(features, 1), jnp.concatenate(coefficients, 1).T)
+
+
+def _expanded_moments(gaps: bool | None, normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
+    mean, seen, y = _centred(gaps, normal)
+    count, total, squares = (dot(weights.T, block) for block in _features(normal, seen, y))
     residual = total - count * mean
     if normal.diagonal:
         count = jnp.broadcast_to(count, mean.shape)

@@ -55,8 +55,7 @@ def sample_posterior(key: Array, chain: Chain) -> Path:
 def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
     scores = jax.random.gumbel(key, (steps, len(initial)), initial.dtype).at[0].add(jnp.log(initial))
     chain = lax.stop_gradient(Chain(initial, transition, scores, jnp.asarray(steps)))
-    links, parallel = jnp.log(chain.incoming), chain.in_parallel(route().parallel)
-    return paths.walk(chain.log_emission, links, chain.has_predecessor, parallel=parallel, reverse=False)
+    return paths.walk(chain.forwards(), parallel=chain.in_parallel(route().parallel), reverse=False)
 
 
 def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:

@@ -51,8 +51,8 @@ class Scaled(_Number):
     def __truediv__(self, other: "Scaled") -> "Scaled":
         return Scaled(self.value * (1 / other.value))
 
-    def __matmul__(self, vector: "Scaled") -> "Scaled":
-        return Scaled(linalg.matmul(self.value, vector.value[:, None])[:, 0])
+    def __matmul__(self, matrix: "Scaled") -> "Scaled":
+        return Scaled(linalg.vecmat(self.value, matrix.value))
 
     def sum(self, axis: int) -> "Scaled":
         return Scaled(jnp.expand_dims(linalg.reduce_axis(jnp.add, self.value, axis), axis))
@@ -119,8 +119,8 @@ class Logarithmic(_Number):
     def __truediv__(self, other: "Logarithmic") -> "Logarithmic":
         return Logarithmic(self.magnitude - other.magnitude, self.unit / jnp.where(other.unit == 0, 1, other.unit))
 
-    def __matmul__(self, vector: "Logarithmic") -> "Logarithmic":
-        return (self * vector[None]).sum(1)[:, 0]
+    def __matmul__(self, matrix: "Logarithmic") -> "Logarithmic":
+        return (self[:, None] * matrix).sum(0)[0]
 
     def sum(self, axis: int) -> "Logarithmic":
         def reduce(combine: Any, x: Array) -> Array:
@@ -141,8 +141,7 @@ class Logarithmic(_Number):
             a, b, counted = piece
             return None, jnp.where(counted, (a[:, :, None] * b[:, None]).value, 0).sum(0)
 
-        total = fold(add_up, None, split((self, other, counted), piece_length(steps, 16)), unroll=1)[1].sum(0)
-        return jnp.minimum(total, jnp.finfo(total.dtype).max)
+        return fold(add_up, None, split((self, other, counted), piece_length(steps, 32)), unroll=1)[1].sum(0)
 
     def guarded(self, scale: Any = None) -> "Logarithmic":
         return self

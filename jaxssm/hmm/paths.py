@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core import linalg
-from jaxssm.hmm.chain import Chain
+from jaxssm.hmm.chain import Chain, Segment
 from jaxssm.hmm.scans import Link, scan_messages, scan_states
 
 
@@ -15,43 +15,43 @@ class Path(NamedTuple):
     states: Array  # -1 in the padding, and throughout an impossible sequence
 
 
-def viterbi_step(previous: Array, link: Link) -> tuple[Array, tuple[Array, Array]]:
+def viterbi_step(previous: Array, link: Link) -> tuple[Array, Array]:
     """ω_n less the best score of the step before, because small scores keep their precision."""
-    top = linalg.reduce_axis(jnp.maximum, previous)
-    best = linalg.matmul(link.matrix, previous[:, None], jnp.maximum, jnp.add)[:, 0]
+    top = linalg.reduce_axis(linalg.larger, previous)
+    best = linalg.vecmat(previous, link.matrix, linalg.larger, jnp.add)
     score = link.evidence + jnp.where(link.exists, best - jnp.where(top == -jnp.inf, 0, top), link.otherwise)
-    return score, (score, linalg.reduce_axis(jnp.maximum, score))
+    return score, score
 
 
 def best_path(parallel: bool | None, chain: Chain) -> Path:
     """Scores are kept in place of back-pointers: a maximum is much cheaper than its index."""
-    links = Link(jnp.log(chain.incoming), chain.log_emission, chain.has_predecessor, jnp.log(chain.initial[None]))
+    steps = chain.forwards()
+    links = Link(jnp.log(steps.transition), chain.log_emission, steps.linked, jnp.log(chain.initial[None]))
     zeros = jnp.zeros((len(chain.initial), *chain.lanes), chain.initial.dtype)
-    _, (scores, gains) = scan_messages(viterbi_step, zeros, links, parallel=chain.in_parallel(parallel))
-    log_prob = jnp.where(chain.active[:, 0], gains, 0).sum(0)
+    _, scores = scan_messages(viterbi_step, zeros, links, parallel=chain.in_parallel(parallel))
+    log_prob = linalg.once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
     states = trace_back(parallel, chain._replace(log_emission=scores))
     return Path(log_prob, jnp.where(jnp.isfinite(log_prob), states, -1))
 
 
 def trace_back(parallel: bool | None, scored: Chain) -> Array:
-    """From the end, pick the state with the best sum of its score and its log transition to the state just picked."""
-    links = jnp.log(scored.transition)
-    states = walk(scored.log_emission, links, scored.has_successor, parallel=scored.in_parallel(parallel), reverse=True)
-    return jnp.where(scored.active[:, 0], states, -1)
+    return jnp.where(
+        scored.active[:, 0], walk(scored.backwards(), parallel=scored.in_parallel(parallel), reverse=True), -1
+    )
 
 
-def walk(scores: Array, links: Array, linked: Array, *, parallel: bool, reverse: bool) -> Array:
-    """At each step, argmax_j of scores[j] + links[j, the state picked before], without the link where not `linked`."""
-    size = scores.shape[1]
+def walk(scored: Segment, *, parallel: bool, reverse: bool) -> Array:
+    """At each step, pick the state with the best sum of its score and its log transition from the state just picked."""
+    size, xs = scored.log_emission.shape[1], (scored.log_emission, jnp.log(scored.transition), scored.linked)
 
-    def step(picked: Array, x: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        score, link, linked = x
-        column = jnp.take_along_axis(link, picked[None, None], 1, mode="promise_in_bounds", wrap_negative_indices=False)
-        picked = linalg.argmax(score + jnp.where(linked, column[:, 0], 0))
+    def pick(picked: Array, x: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        score, moves, linked = x
+        row = jnp.take_along_axis(moves, picked[None, None], 0, mode="promise_in_bounds", wrap_negative_indices=False)
+        picked = linalg.argmax(score + jnp.where(linked, row[0], 0))
         return picked, picked
 
-    start = jnp.zeros(scores.shape[2:], jnp.int32)
-    return scan_states(step, start, (scores, links, linked), size, parallel=parallel, reverse=reverse)
+    start = jnp.zeros(scored.log_emission.shape[2:], jnp.int32)
+    return scan_states(pick, start, xs, size, parallel=parallel, reverse=reverse)
 
 
 def path_log_prob(chain: Chain, states: Array) -> Array:
@@ -60,5 +60,5 @@ def path_log_prob(chain: Chain, states: Array) -> Array:
     moves = chain.transition[jnp.minimum(time, len(chain.transition) - 1), states, jnp.roll(states, -1)]
     first = jnp.log(jnp.where(chain.length > 0, chain.initial[states[0]], 1))
     emitted = jnp.where(chain.active[:, 0], chain.log_emission[time, states], 0)
-    total = first + jnp.log(jnp.where(chain.has_successor[:, 0], moves, 1)).sum() + emitted.sum()
+    total = first + jnp.log(jnp.where(chain.backwards().linked[:, 0], moves, 1)).sum() + emitted.sum()
     return jnp.where((states[0] < 0) & (chain.length > 0), jnp.nan, total)

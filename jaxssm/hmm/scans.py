@@ -15,7 +15,7 @@ from jaxssm.core.parallel import parallel_scan
 
 
 class Link(NamedTuple):
-    """Up to its scale, a step takes a message to evidence × (matrix @ message if the link exists, else otherwise)."""
+    """Up to its scale, a step takes a message to evidence × (message @ matrix if the link exists, else otherwise)."""
 
     matrix: Any
     evidence: Any
@@ -43,7 +43,7 @@ def scan_messages(step: Step, message: Any, links: Link, *, parallel: bool, reve
         return product - jnp.where(jnp.isfinite(top), top, 0)
 
     def extend(summary: Array, link: Link) -> Array:
-        matrix = jnp.where(link.exists, log(link.matrix), log(link.otherwise)[:, None])
+        matrix = jnp.where(link.exists, linalg.transpose(log(link.matrix)), log(link.otherwise)[:, None])
         return combine(summary, log(link.evidence)[:, None] + matrix)
 
     first = jnp.broadcast_to(log(message)[:, None], (len(log(message)), *log(message).shape))

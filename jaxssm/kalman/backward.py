@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import einsum, identity, matmul, outer_sum, symmetrize, transpose
+from jaxssm.core.linalg import einsum, identity, matmul, outer_sum, symmetrize, tidy, transpose
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.segments import Passes, Structure
 from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage
@@ -31,16 +31,17 @@ def backward_passes(wanted: frozenset[str], fixed: frozenset[str]) -> Passes:
         return outer_sum(a, b)[None] if name in fixed else einsum("tic...,tjc...->tij...", a, b)
 
     def covariance_step(following: Array, x: tuple[Structure, Any, Any]) -> tuple[Array, Any]:
-        (transition, transition_cov, groups, _), gain, filtered = x
+        (transition, transition_cov, groups, continues), gain, filtered = x
         pulled = matmul(following, transition)
         information = symmetrize(matmul(transpose(transition), pulled))
         previous, spread = fold(retrace_cov, information, (groups.design, gain), reverse=True)
         found = {"transition_cov": following, "emission_cov": spread}
         if filtered is not None:
             found["transition"] = matmul(pulled, filtered)
-            moved = matmul(transition, filtered)
-            found["cov"] = symmetrize(filtered - matmul(transpose(moved), found["transition"]))
-            found["cross_cov"] = matmul(transition, found["cov"]) - matmul(transition_cov, found["transition"])
+            moved = matmul(filtered, transpose(transition))
+            found["cov"] = tidy(filtered - matmul(moved, found["transition"]))
+            cross = matmul(transition, found["cov"]) - matmul(transition_cov, found["transition"])
+            found["cross_cov"] = jnp.where(continues, cross, 0)
         if "emission" in wanted:
             shrinkage = identity(len(filtered), filtered) - matmul(information, filtered)
             found["emission"] = fold(retrace_shrinkage, shrinkage, (groups.design, gain), reverse=True)[1]

@@ -6,7 +6,7 @@ Every test is a ratio of variances of the same quantity, so none depends on unit
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.linalg import dot, einsum, ldl, reciprocal
+from jaxssm.core.linalg import dot, einsum, ldl, reciprocal, symmetrize
 from jaxssm.kalman.stationary import gramian
 from jaxssm.kalman.system import System, WidePart
 
@@ -54,7 +54,7 @@ def split_prior(system: System) -> System:
     basis, variance, _ = ldl(fixed.initial_cov)
     sliver = float(jnp.finfo(scale.dtype).eps) ** 0.4 * column_scale(basis, scale)
     moved = variance > 2 * sliver
-    narrow = dot(basis * jnp.where(moved | flat, sliver, variance), basis.T)
+    narrow = symmetrize(dot(basis * jnp.where(moved | flat, sliver, variance), basis.T))
     precision = jnp.where(moved, reciprocal(variance - sliver, moved), 1)
     wide = WidePart(jnp.where(moved | flat, basis, 0), precision, flat, scale)
     return system._replace(initial_cov=narrow + (system.initial_cov - fixed.initial_cov), wide=wide)

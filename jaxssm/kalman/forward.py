@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import LOG_2PI, diagonal, matmul, reduce_axis, root, sandwich
+from jaxssm.core.linalg import LOG_2PI, diagonal, matmul, reduce_axis, root, sandwich, tidy
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.segments import Passes, Structure
 from jaxssm.kalman.steps import condition_cov, condition_mean, widen
@@ -27,7 +27,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
         update = partial(condition_cov, careful_about=diagonal(predicted) if careful else None)
         filtered, gain = fold(update, predicted, x.groups)
         following = jnp.where(x.continues, sandwich(x.transition, filtered) + x.transition_cov, 0)
-        return following, (gain, keep(predicted_cov=predicted, filtered_cov=filtered))
+        return following, (gain, keep(predicted_cov=predicted, filtered_cov=tidy(filtered)))
 
     def mean_step(predicted: Array, x: Any) -> tuple[Array, Any]:
         transition, offset, continues, groups = x

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxssm.core import linalg
 from jaxssm.core.linalg import einsum
-from jaxssm.core.loops import before, join
+from jaxssm.core.loops import join
 from jaxssm.kalman import parallel, segments, wide
 from jaxssm.kalman.backward import NEED_FILTERED, backward_passes
 from jaxssm.kalman.forward import forward_passes
@@ -24,7 +24,7 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """`log_likelihood`, and the wanted results of either the filter or the smoother. They are 0 in the padding.
 
     The filter's are `log_normalizers`, the `predicted` and `filtered` moments, and the `final` belief. The smoother's are
-    the `smoothed` moments, their `mean` alone, `cross_cov`, `cov_sums` (over the first step, all steps and all but the last), and the score
+    the `smoothed` moments, their `mean` alone, `cross_cov` (T − 1 entries), `cov_sums` (over the first step, all steps and all but the last), and the score
     of any field of the system, under its name.
     """
     found = _filter(plan, wanted, system) if wanted & FILTER_RESULTS else _smooth(plan, wanted, system)
@@ -57,7 +57,7 @@ def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
     if system.wide is not None:
         found = _in_each_lane(system, _integrate_filter, trace, system.wide, system.length)
     else:
-        found = {stage: Moments(trace[f"{stage}_mean"][:, :, 0], _symmetric(trace[f"{stage}_cov"])) for stage in stages}
+        found = {stage: Moments(trace[f"{stage}_mean"][:, :, 0], trace[f"{stage}_cov"]) for stage in stages}
         found["log_normalizers"] = trace["log_normalizers"]
     if "final" in wanted and system.wide is None:
         mean, cov = _in_each_lane(system, _last, found["filtered"][:2], system.length)
@@ -86,7 +86,7 @@ def _integrate_filter(trace: dict[str, Array], prior: WidePart, length: Array) -
 
 
 def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-    steps, cut = len(system.y), segments.cut(plan, system)
+    cut = segments.cut(plan, system)
     needed = wanted | ({"mean", "cov"} if wanted & {"smoothed", "mean", "cross_cov", "cov_sums"} else set())
     kept = {"gain", "innovation"} if wanted else set()
     trace, steady = _forward(
@@ -119,7 +119,7 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
     if "mean" in wanted:
         found["mean"] = found["smoothed"].mean
     if "cross_cov" in wanted:
-        found["cross_cov"] = jnp.where(before(system.length - 1, steps)[:, None, None], found["cross_cov"], 0)
+        found["cross_cov"] = found["cross_cov"][:-1]
     if "cov_sums" in wanted:
         cov = found["smoothed"].cov
         total, last = cov.sum(0), _in_each_lane(system, _last, cov, system.length)
@@ -155,10 +155,6 @@ def _integrate_smoother(given: dict[str, Any], resolved: wide.Resolved, prior: W
     if given["cross_cov"] is None:
         return {"smoothed": smoothed}
     return {"smoothed": smoothed, "cross_cov": given["cross_cov"] + linalg.dot(jnp.roll(spread, -1, 0), spread.mT)}
-
-
-def _symmetric(covs: Array) -> Array:
-    return 0.5 * (covs + covs.swapaxes(1, 2))
 
 
 def _last(per_step: Any, length: Array) -> Any:

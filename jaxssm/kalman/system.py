@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.lanes import lane_shape
-from jaxssm.core.linalg import einsum
+from jaxssm.core.linalg import einsum, from_lanes, tidy, to_lanes
 
 
 class WidePart(NamedTuple):
@@ -87,17 +86,17 @@ class Moments(NamedTuple):
         """The moments of matrix @ z."""
         mean = einsum("...ij,...j->...i", matrix, self.mean)
         cov = einsum("...ij,...jk,...lk->...il", matrix, self.cov, matrix)
+        cov = from_lanes(tidy(to_lanes(cov)))
         if self.unknown is None:
             return Moments(mean, cov)
         unknown, bound = (einsum("...ij,...jk->...ik", f(matrix), f(self.unknown)) for f in (jnp.asarray, jnp.abs))
         return Moments(mean, cov, jnp.where(jnp.abs(unknown) > rank_tolerance(cov.dtype) * bound, unknown, 0))
 
     def reported_cov(self) -> Array:
-        """The covariance as users see it: no variance is negative, and an undetermined one is infinite."""
-        on_diagonal = jnp.eye(self.cov.shape[-1], dtype=bool)
-        cov = jnp.where(on_diagonal & (self.cov < 0), self.cov - jax.lax.stop_gradient(self.cov), self.cov)
+        """The covariance as users see it: a variance that is not yet determined is infinite."""
         if self.unknown is None:
-            return cov
+            return self.cov
+        cov, on_diagonal = self.cov, jnp.eye(self.cov.shape[-1], dtype=bool)
         flat = (self.unknown != 0).any(-1)
         return jnp.where(flat[..., None] | flat[..., None, :], jnp.where(on_diagonal, jnp.inf, 0), cov)
 

@@ -63,7 +63,9 @@ class Run:
                 self._route = self.problem.route  # do the stretch again, now with the careful kernels compiled too
                 continue
             self.restore(search, _recorded(self.histories, iterations, objectives))
-            passes = int(np.clip(passes * STRETCH_SECONDS / (time.perf_counter() - started), max(passes // 2, 1), MOST_PASSES))
+            passes = int(
+                np.clip(passes * STRETCH_SECONDS / (time.perf_counter() - started), max(passes // 2, 1), MOST_PASSES)
+            )
             between()
 
     def _advance(self, method: Method, passes: int) -> tuple[Search, Any, Any, Any]:
@@ -120,7 +122,9 @@ def _update(method: Method, goal: Goal, search: Search, totals: Any, batches: An
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _stretch(method: Method, mesh: Any, goal: Goal, search: Search, batches: tuple[Sequence, ...], passes: Any) -> tuple[Search, Any, Any, Any]:
+def _stretch(
+    method: Method, mesh: Any, goal: Goal, search: Search, batches: tuple[Sequence, ...], passes: Any
+) -> tuple[Search, Any, Any, Any]:
     """The search after some passes, each pass's iteration and objective, and whether a fast kernel gave up."""
 
     def one_pass(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -128,7 +132,13 @@ def _stretch(method: Method, mesh: Any, goal: Goal, search: Search, batches: tup
         totals = functools.reduce(add, (_evaluate(method, mesh, goal, search, batch) for batch in batches))
         search = _update(method, goal, search, totals, batches)
         gave_up = jnp.isnan(totals[0]).any() & (route().careful is False)
-        return done + 1, search, iterations.at[done].set(search.iteration), objectives.at[done].set(search.latest), gave_up
+        return (
+            done + 1,
+            search,
+            iterations.at[done].set(search.iteration),
+            objectives.at[done].set(search.latest),
+            gave_up,
+        )
 
     def unfinished(state: tuple[Any, ...]) -> Any:
         return (state[0] < passes) & jnp.any(state[1].status == Status.RUNNING) & ~state[-1]

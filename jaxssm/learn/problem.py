@@ -100,7 +100,11 @@ class Problem(NamedTuple):
     @property
     def hopeful_route(self) -> Route:
         """The route to try first. A user's own model may call kernels that the fit cannot see give up."""
-        return self.route._replace(careful=False) if self.route.careful is None and not isinstance(self.model, Foreign) else self.route
+        return (
+            self.route._replace(careful=False)
+            if self.route.careful is None and not isinstance(self.model, Foreign)
+            else self.route
+        )
 
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
         """The sum over the data of a compiled function(mesh, *args, batch), on the cheapest route that gives no NaN."""

@@ -20,7 +20,7 @@ from jaxssm.emissions import Emission, Gaussian, Product
 from jaxssm.emissions.base import width_of
 from jaxssm.hmm import results
 from jaxssm.learn import starts
-from jaxssm.models.markov import MarkovModel
+from jaxssm.models.markov import MarkovModel, in_blocks
 from jaxssm.models.transitions import Logistic, banded
 
 
@@ -128,6 +128,7 @@ class HMM(MarkovModel):
     def _retains_data(self) -> bool:
         return isinstance(self.transition, Logistic) or not self.emission._has_statistics
 
+    @in_blocks
     def _expectations(self, sequence: Sequence) -> tuple[Array, list[Statistic]]:
         found = results.smooth(self._chain(sequence), pairs=isinstance(self.transition, Logistic))
         pairs = found.transition_counts if found.pair_probs is None else found.pair_probs

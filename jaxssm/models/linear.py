@@ -68,7 +68,7 @@ class LinearModel(Model):
     def _smooth(self, sequence: Sequence, start: LDSState | None = None) -> LDSSmoother:
         found = kernels.infer(self._resumed(sequence, start)[0], "smoothed", "cross_cov")
         return LDSSmoother(
-            found["log_likelihood"], found["smoothed"].mean, found["smoothed"].reported_cov(), found["cross_cov"][:-1]
+            found["log_likelihood"], found["smoothed"].mean, found["smoothed"].reported_cov(), found["cross_cov"]
         )
 
     def _innovations(self, sequence: Sequence) -> Innovations:

@@ -1,5 +1,7 @@
 """Inference in any model that can be written as an HMM."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,11 +13,13 @@ from jax.scipy.special import ndtri
 from jaxssm.core.arrays import namespace
 from jaxssm.core.boundary import run
 from jaxssm.core.covariance import Stationary
+from jaxssm.core.lanes import blockwise
 from jaxssm.core.results import Residuals, Values
+from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence, window
 from jaxssm.emissions import Emission, Given
 from jaxssm.hmm import kernels, results
-from jaxssm.hmm.chain import Chain
+from jaxssm.hmm.chain import Chain, block_width
 from jaxssm.hmm.numbers import Logarithmic
 from jaxssm.hmm.results import HMMFilter, HMMSmoother, ViterbiPath
 from jaxssm.models import markov_forecast
@@ -33,6 +37,22 @@ class HMMState(OnlineState):
     @property
     def probs(self) -> Any:
         return namespace(self.log_probs).exp(self.log_probs).sum(-1)
+
+
+def in_blocks(method: Callable[..., Any]) -> Any:
+    """Under `vmap`, take a method from the observations to its result one block of sequences at a time."""
+
+    @functools.wraps(method)
+    def wrapped(model: Any, sequence: Sequence, *args: Any, **options: Any) -> Any:
+        assumed, width = route(), block_width(model.emission.num_states)
+
+        def call(problem: tuple[Any, ...]) -> Any:
+            with assume(assumed):  # rules for derivatives and batches are traced later, outside the caller's context
+                return method(*problem, **options)
+
+        return blockwise(call, lambda _: width)((model, sequence, *args))
+
+    return wrapped
 
 
 class MarkovModel(Model):
@@ -91,9 +111,7 @@ class MarkovModel(Model):
         return jnp.asarray(self.initial)
 
     def _log_prediction(self, state: HMMState, sequence: Sequence) -> Array:
-        moved = Logarithmic.of(self._transition_into(sequence, state.steps).T) @ Logarithmic.exp(
-            state.log_probs.ravel()
-        )
+        moved = Logarithmic.exp(state.log_probs.ravel()) @ Logarithmic.of(self._transition_into(sequence, state.steps))
         predicted = Logarithmic.of(self._first_probs(sequence)).where(state.steps == 0, moved)
         return predicted.log() + self._beyond_horizon(state, sequence)
 
@@ -130,9 +148,11 @@ class MarkovModel(Model):
         split = (probs.shape[-1] // self._substates, self._substates) * axes
         return probs.reshape(*probs.shape[:-axes], *split).sum(tuple(range(-1, -2 * axes, -2)))
 
+    @in_blocks
     def _log_likelihood(self, sequence: Sequence) -> Array:
         return kernels.log_likelihood(self._chain(sequence))
 
+    @in_blocks
     def _filter(self, sequence: Sequence, start: HMMState | None = None) -> HMMFilter:
         found = kernels.infer(self._chain(sequence, start), "log_normalizers", "filtered", "predicted", "log_filtered")
         predicted = (
@@ -149,11 +169,13 @@ class MarkovModel(Model):
             state,
         )
 
+    @in_blocks
     def _smooth(self, sequence: Sequence, start: HMMState | None = None, pairs: bool = False) -> HMMSmoother:
         found = results.smooth(self._chain(sequence, start), pairs)
         counts, pair_probs = self._by_state(found.transition_counts, 2), self._by_state(found.pair_probs, 2)
         return HMMSmoother(found.log_likelihood, self._by_state(found.probs), counts, pair_probs)
 
+    @in_blocks
     def _viterbi(self, sequence: Sequence) -> ViterbiPath:
         log_prob, states = kernels.viterbi(self._chain(sequence))
         return ViterbiPath(log_prob, states // self._substates)
