@@ -16,8 +16,8 @@ OTHER_SUITES = {
     "small": "eager calls on 100 steps, online steps, and a whole process",
     "models": "each model beside the fastest peer that has it",
     "fitting": "default fits of 100 simulated problems",
-    "shapes": "every public call on shapes drawn at random",
-    "memory": "time and peak memory at ten times the usual sizes",
+    "shapes": "the main jobs on shapes drawn at random",
+    "memory": "time and working memory at ten times the usual sizes",
     "scaling": "a stream of 100 million steps, and two devices",
 }
 

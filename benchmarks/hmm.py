@@ -27,7 +27,7 @@ def problem(states, channels, steps, sequences, dtype="float64", left_to_right=F
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (model, y[0] if sequences == 1 else y))
 
 
-def rows(shape, jobs=JOBS, dtype="float64", left_to_right=False):
+def rows(shape, jobs=JOBS, dtype="float64", left_to_right=False, with_jax_peers=True):
     model, y = problem(*shape, dtype, left_to_right)
     label = f"K {shape[0]}, m {shape[1]}, T {shape[2]:,}" + f" × {shape[3]:,}" * (shape[3] > 1) + ", left to right" * left_to_right
     ours = {
@@ -40,8 +40,8 @@ def rows(shape, jobs=JOBS, dtype="float64", left_to_right=False):
     on_gpu = jax.default_backend() != "cpu"
     for kind in jobs:
         function, answer = ours[kind]
-        peers = {} if left_to_right else _dynamax(model, y, kind, on_gpu)  # it is not exact on sparse transitions
-        if kind != "gradient" and not on_gpu:
+        peers = _dynamax(model, y, kind, on_gpu) if with_jax_peers and not left_to_right else {}  # it is wrong on those
+        if kind != "gradient" and not (on_gpu and peers):
             peers["hmmlearn log" if left_to_right else "hmmlearn"] = _hmmlearn(model, y, kind, "log" if left_to_right else "scaling")
         eager = None if kind == "gradient" else Job(lambda function=function: function(model, y), answer)
         yield compare(f"{label}: {kind}", compiled(function, model, y, answer=answer), peers, eager, dtype)

@@ -37,7 +37,7 @@ def problem(n, m, steps, sequences, gaps, dtype="float64"):
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (model, y[0] if sequences == 1 else y))
 
 
-def rows(shape, jobs=JOBS, dtype="float64", diffuse=False):
+def rows(shape, jobs=JOBS, dtype="float64", diffuse=False, with_jax_peers=True):
     model, y = problem(*shape, dtype)
     model = model.replace(initial_cov=Diffuse()) if diffuse else model
     gaps, on_gpu = shape[4], jax.default_backend() != "cpu"
@@ -55,7 +55,7 @@ def rows(shape, jobs=JOBS, dtype="float64", diffuse=False):
 
     for kind in jobs:
         peers = {}
-        for parallel in (False, True) if on_gpu else (False,):
+        for parallel in (False, True)[: 1 + on_gpu] if with_jax_peers else ():
             mode = " parallel" * parallel
             if not gaps and not diffuse:
                 peers[f"dynamax{mode}"] = job(kind, *_dynamax(dynamax_parallel if parallel else dynamax_sequential))
@@ -63,7 +63,7 @@ def rows(shape, jobs=JOBS, dtype="float64", diffuse=False):
                 peers[f"cuthbert{mode}"] = job(kind, partial(_cuthbert, parallel, False), partial(_cuthbert, parallel, True))
         if on_gpu and not gaps and kind != "smoother":
             peers["textbook scan"] = job(kind, _textbook)
-        if kind != "gradient" and not on_gpu:
+        if kind != "gradient" and not (on_gpu and peers):
             peers |= {f"statsmodels{' univariate' * flag}": _statsmodels(model, y, kind, flag) for flag in (False, True)}
         eager = {"log-likelihood": Job(lambda: model.log_likelihood(y)), "smoother": Job(lambda: model.smooth(y), lambda result: result.mean)}
         yield compare(f"{label}: {kind}", job(kind, LDS.log_likelihood, _smooth), peers, eager.get(kind), dtype)

@@ -1,0 +1,26 @@
+"""The main jobs on shapes drawn at random, to find cliffs that the fixed tables miss."""
+
+import numpy as np
+
+from benchmarks import hmm, kalman
+from benchmarks.timing import heading, summarize
+
+DRAWS = 6
+MOST_WORK = 2e9  # multiplications in one pass
+
+
+def draw(rng, work):
+    while True:
+        shape = [round(np.exp(rng.uniform(*np.log(bounds)))) for bounds in ((1, 100), (1, 500), (50, 1e6), (1, 1e4))]
+        shape[3] = shape[3] if rng.random() < 0.5 else 1
+        if work(*shape[:2]) * shape[2] * shape[3] < MOST_WORK and shape[2] * shape[3] * max(shape[:2]) < 4e6:
+            return shape
+
+
+def main():
+    rng, rows = np.random.default_rng(0), []
+    heading("Random shapes")
+    for _ in range(DRAWS):
+        rows += kalman.rows((*draw(rng, lambda n, m: 8 * (n + m) ** 3), rng.random() < 0.5), kalman.JOBS[:2])
+        rows += hmm.rows(draw(rng, lambda k, m: 8 * k * (k + m)), ("log-likelihood", "Viterbi", "EM iteration"))
+    summarize("Random shapes", rows)
