@@ -9,7 +9,12 @@ def draw(tables, path):
         points = [(*row.name.split(": "), row.ratio) for row in rows if row.peer != "cuthbert"]
         shapes, jobs = (list(dict.fromkeys(point[field] for point in points)) for field in (0, 1))
         for job, marker in zip(jobs, "os^Dv", strict=False):
-            ax.plot(*zip(*[(ratio, shapes.index(shape)) for shape, kind, ratio in points if kind == job], strict=True), marker, label=job, alpha=0.8)
+            ax.plot(
+                *zip(*[(ratio, shapes.index(shape)) for shape, kind, ratio in points if kind == job], strict=True),
+                marker,
+                label=job,
+                alpha=0.8,
+            )
         ax.axvline(1, color="0.4", linewidth=1)
         ax.set(xscale="log", title=title, xlabel="times faster than the fastest peer", ylim=(len(shapes) - 0.5, -0.5))
         ax.set_xticks(ticks := [1, 2, 4, 10, 30, 100], map(str, ticks))

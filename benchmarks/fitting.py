@@ -35,20 +35,37 @@ def with_dynamax(peer, y, seed, **options):
 
 def gaussian_hmm(rng, seed):
     scale = 10 ** rng.uniform(-3, 3)
-    truth = HMM(*chain(rng, 4), emissions.Gaussian(2 * scale * rng.normal(size=(4, 3)), Diagonal(scale**2 * rng.uniform(0.5, 2, (4, 3)))))
+    truth = HMM(
+        *chain(rng, 4),
+        emissions.Gaussian(2 * scale * rng.normal(size=(4, 3)), Diagonal(scale**2 * rng.uniform(0.5, 2, (4, 3)))),
+    )
     y = np.array(truth.sample(seed, 4000)[1])
-    return truth, y, lambda: HMM.from_data(y, 4, cov="diagonal"), {
-        "hmmlearn": lambda: hmmlearn.hmm.GaussianHMM(4, n_iter=1000, random_state=seed, implementation="scaling").fit(y).score(y),
-        "dynamax": lambda: with_dynamax(dynamax.DiagonalGaussianHMM(4, 3), y, seed, method="kmeans", emissions=y),
-    }
+    return (
+        truth,
+        y,
+        lambda: HMM.from_data(y, 4, cov="diagonal"),
+        {
+            "hmmlearn": lambda: (
+                hmmlearn.hmm.GaussianHMM(4, n_iter=1000, random_state=seed, implementation="scaling").fit(y).score(y)
+            ),
+            "dynamax": lambda: with_dynamax(dynamax.DiagonalGaussianHMM(4, 3), y, seed, method="kmeans", emissions=y),
+        },
+    )
 
 
 def poisson_hmm(rng, seed):
     truth = HMM(*chain(rng, 3), emissions.Poisson(np.exp(rng.uniform(0, 3, (3, 2)))))
     y = np.array(truth.sample(seed, 2000)[1])
-    return truth, y, lambda: HMM.from_data(y, 3, emissions.Poisson), {
-        "hmmlearn": lambda: hmmlearn.hmm.PoissonHMM(3, n_iter=1000, random_state=seed, implementation="scaling").fit(y).score(y),
-    }
+    return (
+        truth,
+        y,
+        lambda: HMM.from_data(y, 3, emissions.Poisson),
+        {
+            "hmmlearn": lambda: (
+                hmmlearn.hmm.PoissonHMM(3, n_iter=1000, random_state=seed, implementation="scaling").fit(y).score(y)
+            ),
+        },
+    )
 
 
 def with_statsmodels(peer):
@@ -59,20 +76,35 @@ def local_level(rng, seed):
     scale = 10 ** rng.uniform(-6, 6)
     truth = Level(scale * 10 ** rng.uniform(-2, 0.5)) + Noise(scale)
     y = np.where(rng.random(500) < 0.1, np.nan, truth.sample(seed, 500)[1][:, 0])
-    return truth, y, Level, {"statsmodels": lambda: with_statsmodels(sm.tsa.UnobservedComponents(y, "llevel", use_exact_diffuse=True))}
+    return (
+        truth,
+        y,
+        Level,
+        {"statsmodels": lambda: with_statsmodels(sm.tsa.UnobservedComponents(y, "llevel", use_exact_diffuse=True))},
+    )
 
 
 def trend_and_seasonal(rng, seed):
     noise, level, slope, seasonal = 10 ** (rng.uniform(-6, 6) + rng.uniform([0, -2, -4, -3], [0, 0, -2, -1]))
     truth = Trend(level, slope) + Seasonal(4, seasonal) + Noise(noise)
     y = truth.sample(seed, 250)[1][:, 0]
-    peer = {"statsmodels": lambda: with_statsmodels(sm.tsa.UnobservedComponents(y, "lltrend", seasonal=4, use_exact_diffuse=True))}
+    peer = {
+        "statsmodels": lambda: with_statsmodels(
+            sm.tsa.UnobservedComponents(y, "lltrend", seasonal=4, use_exact_diffuse=True)
+        )
+    }
     return truth, y, lambda: Trend() + Seasonal(4), peer
 
 
 def arma(rng, seed):
     first, second = rng.uniform(-0.9, 0.9, 2)
-    truth = ARIMA((2, 0, 1), ar=[first * (1 - second), second], ma=rng.uniform(-0.9, 0.9, 1), variance=10 ** rng.uniform(-6, 6), mean=0)
+    truth = ARIMA(
+        (2, 0, 1),
+        ar=[first * (1 - second), second],
+        ma=rng.uniform(-0.9, 0.9, 1),
+        variance=10 ** rng.uniform(-6, 6),
+        mean=0,
+    )
     y = truth.sample(seed, 500)[1][:, 0]
 
     def peer():
@@ -92,7 +124,9 @@ def timed(function):
 
 
 def main():
-    print("\n### Default fits\n\n| problems | jaxssm | peers | jaxssm, ms | ratio | first fit, s |\n|---|--:|---|--:|--:|--:|")
+    print(
+        "\n### Default fits\n\n| problems | jaxssm | peers | jaxssm, ms | ratio | first fit, s |\n|---|--:|---|--:|--:|--:|"
+    )
     successes, all_ratios = 0, []
     for kind in (gaussian_hmm, poisson_hmm, local_level, trend_and_seasonal, arma):
         reached, seconds, ratios = defaultdict(int), [], []
@@ -113,5 +147,10 @@ def main():
         successes, all_ratios = successes + reached["jaxssm"], all_ratios + ratios
         others = ", ".join(f"{name} {reached[name]}" for name in peers)
         label = f"{SEEDS} × {kind.__name__.replace('_', ' ')}"
-        print(f"| {label} | {reached['jaxssm']} | {others} | {1e3 * statistics.median(seconds):.1f} | {statistics.geometric_mean(ratios):.1f} | {cold:.1f} |", flush=True)
-    print(f"\njaxssm reached the best likelihood on {successes} of {5 * SEEDS} problems, {statistics.geometric_mean(all_ratios):.1f}× as quickly as the fastest peer that did.")
+        print(
+            f"| {label} | {reached['jaxssm']} | {others} | {1e3 * statistics.median(seconds):.1f} | {statistics.geometric_mean(ratios):.1f} | {cold:.1f} |",
+            flush=True,
+        )
+    print(
+        f"\njaxssm reached the best likelihood on {successes} of {5 * SEEDS} problems, {statistics.geometric_mean(all_ratios):.1f}× as quickly as the fastest peer that did."
+    )

@@ -19,8 +19,12 @@ logging.getLogger("hmmlearn").setLevel(logging.ERROR)
 
 def problem(states, channels, steps, sequences, dtype="float64", left_to_right=False):
     rng = np.random.default_rng(0)
-    family = emissions.Gaussian(1.5 * rng.normal(size=(states, channels)), Diagonal(rng.uniform(0.5, 1.5, (states, channels))))
-    model = HMM(np.full(states, 1 / states), 0.8 * np.eye(states) + 0.2 * rng.dirichlet(np.full(states, 5), states), family)
+    family = emissions.Gaussian(
+        1.5 * rng.normal(size=(states, channels)), Diagonal(rng.uniform(0.5, 1.5, (states, channels)))
+    )
+    model = HMM(
+        np.full(states, 1 / states), 0.8 * np.eye(states) + 0.2 * rng.dirichlet(np.full(states, 5), states), family
+    )
     if left_to_right:
         model = HMM(np.eye(states)[0], transitions.left_to_right(states, 1 - 2 * states / steps), family)
     y = np.stack([model.sample(seed, steps)[1] for seed in range(sequences)])
@@ -29,11 +33,18 @@ def problem(states, channels, steps, sequences, dtype="float64", left_to_right=F
 
 def rows(shape, jobs=JOBS, dtype="float64", left_to_right=False, with_jax_peers=True):
     model, y = problem(*shape, dtype, left_to_right)
-    label = f"K {shape[0]}, m {shape[1]}, T {shape[2]:,}" + f" × {shape[3]:,}" * (shape[3] > 1) + ", left to right" * left_to_right
+    label = (
+        f"K {shape[0]}, m {shape[1]}, T {shape[2]:,}"
+        + f" × {shape[3]:,}" * (shape[3] > 1)
+        + ", left to right" * left_to_right
+    )
     ours = {
         "log-likelihood": (HMM.log_likelihood, lambda result: result.sum()),
         "smoother": (HMM.smooth, lambda result: result.probs),
-        "gradient": (jax.value_and_grad(lambda model, y: model.log_likelihood(y).sum()), lambda result: result[1].emission.mean),
+        "gradient": (
+            jax.value_and_grad(lambda model, y: model.log_likelihood(y).sum()),
+            lambda result: result[1].emission.mean,
+        ),
         "Viterbi": (HMM.viterbi, lambda result: _tally(result.states)),
         "EM iteration": (em_step, lambda result: result[0].transition),
     }
@@ -42,7 +53,9 @@ def rows(shape, jobs=JOBS, dtype="float64", left_to_right=False, with_jax_peers=
         function, answer = ours[kind]
         peers = _dynamax(model, y, kind, on_gpu) if with_jax_peers and not left_to_right else {}  # it is wrong on those
         if kind != "gradient" and not (on_gpu and peers):
-            peers["hmmlearn log" if left_to_right else "hmmlearn"] = _hmmlearn(model, y, kind, "log" if left_to_right else "scaling")
+            peers["hmmlearn log" if left_to_right else "hmmlearn"] = _hmmlearn(
+                model, y, kind, "log" if left_to_right else "scaling"
+            )
         eager = None if kind == "gradient" else Job(lambda function=function: function(model, y), answer)
         yield compare(f"{label}: {kind}", compiled(function, model, y, answer=answer), peers, eager, dtype)
 
@@ -52,7 +65,9 @@ def _tally(states):
 
 
 def _dynamax(model, y, kind, on_gpu):
-    peer = dynamax.DiagonalGaussianHMM(*model.emission.mean.shape, initial_probs_concentration=1.0, transition_matrix_concentration=1.0)
+    peer = dynamax.DiagonalGaussianHMM(
+        *model.emission.mean.shape, initial_probs_concentration=1.0, transition_matrix_concentration=1.0
+    )
     parameters, properties = peer.initialize(
         initial_probs=model.initial,
         transition_matrix=model.transition,
@@ -69,7 +84,9 @@ def _dynamax(model, y, kind, on_gpu):
 
     def iterate(parameters, y):
         statistics, log_likelihood = jax.vmap(peer.e_step, (None, 0))(parameters, y.reshape(-1, *y.shape[-2:]))
-        return peer.m_step(parameters, properties, statistics, peer.initialize_m_step_state(parameters, properties))[0], log_likelihood
+        return peer.m_step(parameters, properties, statistics, peer.initialize_m_step_state(parameters, properties))[
+            0
+        ], log_likelihood
 
     def in_parallel(function):
         return batched(lambda parameters, y: function(*peer._inference_args(parameters, y, None)))
@@ -77,15 +94,22 @@ def _dynamax(model, y, kind, on_gpu):
     function, answer = {
         "log-likelihood": (batched(peer.marginal_log_prob), jnp.sum),
         "smoother": (batched(smooth), lambda result: result[0]),
-        "gradient": (jax.value_and_grad(lambda p, y: batched(peer.marginal_log_prob)(p, y).sum()), lambda result: result[1].emissions.means),
+        "gradient": (
+            jax.value_and_grad(lambda p, y: batched(peer.marginal_log_prob)(p, y).sum()),
+            lambda result: result[1].emissions.means,
+        ),
         "Viterbi": (batched(peer.most_likely_states), _tally),
         "EM iteration": (iterate, lambda result: result[0].transitions.transition_matrix),
     }[kind]
     jobs = {"dynamax": compiled(function, parameters, y, answer=answer)}
     if on_gpu and kind == "log-likelihood":
-        jobs["dynamax parallel"] = compiled(in_parallel(lambda *args: dynamax.parallel_hmm_filter(*args).marginal_loglik), parameters, y, answer=answer)
+        jobs["dynamax parallel"] = compiled(
+            in_parallel(lambda *args: dynamax.parallel_hmm_filter(*args).marginal_loglik), parameters, y, answer=answer
+        )
     if on_gpu and kind == "smoother":
-        jobs["dynamax parallel"] = compiled(in_parallel(lambda *args: dynamax.parallel_hmm_smoother(*args).smoothed_probs), parameters, y)
+        jobs["dynamax parallel"] = compiled(
+            in_parallel(lambda *args: dynamax.parallel_hmm_smoother(*args).smoothed_probs), parameters, y
+        )
     return jobs
 
 
@@ -94,7 +118,9 @@ def _hmmlearn(model, y, kind, implementation):
 
     def build():
         peer = GaussianHMM(model.num_states, "diag", init_params="", n_iter=1, implementation=implementation)
-        peer.startprob_, peer.transmat_, peer.means_, peer.covars_ = (leaf.astype(float) for leaf in jax.tree.leaves(model))
+        peer.startprob_, peer.transmat_, peer.means_, peer.covars_ = (
+            leaf.astype(float) for leaf in jax.tree.leaves(model)
+        )
         return peer
 
     peer = build()

@@ -31,7 +31,9 @@ JOBS = ("log-likelihood", "smoother", "gradient")
 def problem(n, m, steps, sequences, gaps, dtype="float64"):
     rng = np.random.default_rng(0)
     transition = 0.95 * np.linalg.qr(rng.normal(size=(n, n)))[0]
-    model = LDS(np.zeros(n), np.eye(n), transition, 0.1 * np.eye(n), rng.normal(size=(m, n)), Diagonal(rng.uniform(0.5, 1.5, m)))
+    model = LDS(
+        np.zeros(n), np.eye(n), transition, 0.1 * np.eye(n), rng.normal(size=(m, n)), Diagonal(rng.uniform(0.5, 1.5, m))
+    )
     y = rng.normal(size=(sequences, steps, m))
     y[rng.random(y.shape) < 0.1 * gaps] = np.nan
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (model, y[0] if sequences == 1 else y))
@@ -41,11 +43,20 @@ def rows(shape, jobs=JOBS, dtype="float64", diffuse=False, with_jax_peers=True):
     model, y = problem(*shape, dtype)
     model = model.replace(initial_cov=Diffuse()) if diffuse else model
     gaps, on_gpu = shape[4], jax.default_backend() != "cpu"
-    label = f"n {shape[0]}, m {shape[1]}, T {shape[2]:,}" + f" × {shape[3]:,}" * (shape[3] > 1) + ", gaps" * gaps + ", diffuse" * diffuse
+    label = (
+        f"n {shape[0]}, m {shape[1]}, T {shape[2]:,}"
+        + f" × {shape[3]:,}" * (shape[3] > 1)
+        + ", gaps" * gaps
+        + ", diffuse" * diffuse
+    )
 
     def job(kind, log_likelihood, smooth=None):
         """From functions of one sequence, or ours of a batch."""
-        batched = (lambda f: jax.vmap(f, (None, 0))) if y.ndim == 3 and log_likelihood is not LDS.log_likelihood else lambda f: f
+        batched = (
+            (lambda f: jax.vmap(f, (None, 0)))
+            if y.ndim == 3 and log_likelihood is not LDS.log_likelihood
+            else lambda f: f
+        )
         if kind == "smoother":
             return compiled(batched(smooth), model, y, answer=lambda result: result[0])
         if kind == "log-likelihood":
@@ -60,12 +71,19 @@ def rows(shape, jobs=JOBS, dtype="float64", diffuse=False, with_jax_peers=True):
             if not gaps and not diffuse:
                 peers[f"dynamax{mode}"] = job(kind, *_dynamax(dynamax_parallel if parallel else dynamax_sequential))
             if (on_gpu or (gaps and kind == "gradient")) and not diffuse:
-                peers[f"cuthbert{mode}"] = job(kind, partial(_cuthbert, parallel, False), partial(_cuthbert, parallel, True))
+                peers[f"cuthbert{mode}"] = job(
+                    kind, partial(_cuthbert, parallel, False), partial(_cuthbert, parallel, True)
+                )
         if on_gpu and not gaps and kind != "smoother":
             peers["textbook scan"] = job(kind, _textbook)
         if kind != "gradient" and not (on_gpu and peers):
-            peers |= {f"statsmodels{' univariate' * flag}": _statsmodels(model, y, kind, flag) for flag in (False, True)}
-        eager = {"log-likelihood": Job(lambda: model.log_likelihood(y)), "smoother": Job(lambda: model.smooth(y), lambda result: result.mean)}
+            peers |= {
+                f"statsmodels{' univariate' * flag}": _statsmodels(model, y, kind, flag) for flag in (False, True)
+            }
+        eager = {
+            "log-likelihood": Job(lambda: model.log_likelihood(y)),
+            "smoother": Job(lambda: model.smooth(y), lambda result: result.mean),
+        }
         yield compare(f"{label}: {kind}", job(kind, LDS.log_likelihood, _smooth), peers, eager.get(kind), dtype)
 
 
@@ -122,7 +140,11 @@ def _statsmodels(model, y, kind, univariate):
     def build(y):
         peer = KalmanSmoother(y.shape[1], len(model.transition), filter_univariate=univariate)
         peer.bind(np.ascontiguousarray(y, float))
-        peer["transition"], peer["state_cov"], peer["selection"] = model.transition, model.transition_cov, np.eye(len(model.transition))
+        peer["transition"], peer["state_cov"], peer["selection"] = (
+            model.transition,
+            model.transition_cov,
+            np.eye(len(model.transition)),
+        )
         peer["design"], peer["obs_cov"] = model.emission, np.diag(model.emission_cov.values)
         if isinstance(model.initial_cov, Diffuse):
             peer.initialize_diffuse()
@@ -135,4 +157,7 @@ def _statsmodels(model, y, kind, univariate):
     if kind == "log-likelihood":
         return Job(lambda: [peer.loglike() for peer in peers])
     # The compiled smoother, without the results object.
-    return Job(lambda: [peer._filter() and peer._smooth() for peer in peers], lambda results: [np.asarray(r.smoothed_state).T for r in results])
+    return Job(
+        lambda: [peer._filter() and peer._smooth() for peer in peers],
+        lambda results: [np.asarray(r.smoothed_state).T for r in results],
+    )

@@ -25,5 +25,7 @@ def main():
                 code = jax.jit(function).lower(*args).compile()
                 times.append(f"{1e3 * measure(Job(lambda code=code, args=args: code(*args), lambda _: 0))[1]:.0f}")
                 sizes.append(f"{code.memory_analysis().temp_size_in_bytes / 1e6:.0f}")
-            label = f"{'LDS' if module is kalman else 'HMM'}, {states} states, T {steps:,}" + f" × {rest[0]}" * (rest[0] > 1)
+            label = f"{'LDS' if module is kalman else 'HMM'}, {states} states, T {steps:,}" + f" × {rest[0]}" * (
+                rest[0] > 1
+            )
             print(f"| {label}: {name} | {' | '.join(times + sizes)} |", flush=True)

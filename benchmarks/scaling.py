@@ -14,7 +14,11 @@ from jaxssm import HMM, Diagonal, emissions, fit, transitions
 from jaxssm.core.sequences import Sequence
 from jaxssm.learn.search import batch_total
 
-MODEL = HMM(np.full(4, 0.25), transitions.banded(4, 4, 4), emissions.Gaussian(np.arange(12).reshape(4, 3) / 3, Diagonal(np.ones((4, 3)))))
+MODEL = HMM(
+    np.full(4, 0.25),
+    transitions.banded(4, 4, 4),
+    emissions.Gaussian(np.arange(12).reshape(4, 3) / 3, Diagonal(np.ones((4, 3)))),
+)
 
 
 def batch(seed):
@@ -26,7 +30,9 @@ def stream():
     started = time.perf_counter()
     result = fit(MODEL, lambda: map(batch, range(100)), method="em", max_iter=1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts kilobytes
-    print(f"An EM iteration on a stream of {result.num_observations:,} steps (2.4 GB): {time.perf_counter() - started:.0f} s with its set-up, peak memory {peak:.2f} GB.")
+    print(
+        f"An EM iteration on a stream of {result.num_observations:,} steps (2.4 GB): {time.perf_counter() - started:.0f} s with its set-up, peak memory {peak:.2f} GB."
+    )
 
 
 def devices():
@@ -39,14 +45,20 @@ def devices():
     with jax.enable_x64(True):
         totals = jax.eval_shape(lambda model, y: batch_total(model._expectations, Sequence(y)), MODEL, y)
     exchanged = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(totals))
-    print(f"40 iterations on 1,000,000 steps: {seconds[0]:.2f} s on one CPU device and {seconds[1]:.2f} s on two, {seconds[0] / seconds[1]:.2f}× as fast.")
+    print(
+        f"40 iterations on 1,000,000 steps: {seconds[0]:.2f} s on one CPU device and {seconds[1]:.2f} s on two, {seconds[0] / seconds[1]:.2f}× as fast."
+    )
     print(f"Each device contributes {exchanged} bytes to an iteration's sum.")
 
 
 def main():
     print("\n### Streams and devices\n", flush=True)
     for job, count in (("stream", "1"), ("devices", "2")):
-        subprocess.run([sys.executable, "-m", __name__, job], env=os.environ | {"JAX_NUM_CPU_DEVICES": count, "JAX_PLATFORMS": "cpu"}, check=True)
+        subprocess.run(
+            [sys.executable, "-m", __name__, job],
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": count, "JAX_PLATFORMS": "cpu"},
+            check=True,
+        )
 
 
 if __name__ == "__main__":

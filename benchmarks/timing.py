@@ -66,19 +66,29 @@ def compare(name, ours, peers, eager=None, dtype="float64"):
             raise AssertionError(f"{name}: {peer} differs from jaxssm by {error:.2g}")
     best = min(results, key=lambda peer: results[peer][1])
     peer_cold = min((result[0] for peer, result in results.items() if peer.startswith("dynamax")), default=None)
-    row = Row(name, warm, best, results[best][1], cold, peer_cold, next((result[1] for result in eagerly.values()), None))
+    row = Row(
+        name, warm, best, results[best][1], cold, peer_cold, next((result[1] for result in eagerly.values()), None)
+    )
     first_calls = f"{cold:.1f}" + (f" ({peer_cold:.1f})" if peer_cold else "")
-    print(f"| {name} | {_ms(warm)} | {_ms(row.eager)} | {best} | {_ms(row.theirs)} | {row.ratio:.1f} | {first_calls} |", flush=True)
+    print(
+        f"| {name} | {_ms(warm)} | {_ms(row.eager)} | {best} | {_ms(row.theirs)} | {row.ratio:.1f} | {first_calls} |",
+        flush=True,
+    )
     return row
 
 
 def heading(title):
-    print(f"\n### {title}\n\n| job | jaxssm, ms | eager, ms | fastest peer | ms | ratio | first call, s (dynamax) |\n|---|--:|--:|---|--:|--:|--:|")
+    print(
+        f"\n### {title}\n\n| job | jaxssm, ms | eager, ms | fastest peer | ms | ratio | first call, s (dynamax) |\n|---|--:|--:|---|--:|--:|--:|"
+    )
 
 
 def summarize(title, rows):
     ratios = [row.ratio for row in rows]
-    print(f"\n{title}: geometric mean {statistics.geometric_mean(ratios):.1f}×, least {min(ratios):.1f}×, over {len(rows)} jobs.", flush=True)
+    print(
+        f"\n{title}: geometric mean {statistics.geometric_mean(ratios):.1f}×, least {min(ratios):.1f}×, over {len(rows)} jobs.",
+        flush=True,
+    )
 
 
 def _ms(seconds):

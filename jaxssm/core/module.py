@@ -81,15 +81,10 @@ class Module:
         return ((name, self.__dict__[name], specs.get(name)) for name in self._children)
 
     def __repr__(self) -> str:
-        shown = [(name, value) for name, value, _ in self._members()] + [
-            (name, self.__dict__[name]) for name in self._settings
-        ]
-        parts = [f"{name}={_brief(value)}" for name, value in shown if value is not None and not name.startswith("_")]
-        line = f"{type(self).__name__}({', '.join(parts)})"
-        if len(line) <= 100 and "\n" not in line:
-            return line
-        return (
-            f"{type(self).__name__}(\n" + "".join("    " + part.replace("\n", "\n    ") + ",\n" for part in parts) + ")"
+        return describe(
+            self,
+            {name: value for name, value, _ in self._members()}
+            | {name: self.__dict__[name] for name in self._settings},
         )
 
 
@@ -163,6 +158,17 @@ def _conform(value: Any, name: str, spec: Spec) -> Any:
         sizes = iter(value.shape)
         return value.reshape([1 if dim == "m" else next(sizes) for dim in dims])
     return value
+
+
+def describe(owner: Any, fields: dict[str, Any]) -> str:
+    """A short repr, which shows small arrays and only the shapes of large ones."""
+    parts = [
+        f"{name}={_brief(value)}" for name, value in fields.items() if value is not None and not name.startswith("_")
+    ]
+    line = f"{type(owner).__name__}({', '.join(parts)})"
+    if len(line) <= 100 and "\n" not in line:
+        return line
+    return f"{type(owner).__name__}(\n" + "".join("    " + part.replace("\n", "\n    ") + ",\n" for part in parts) + ")"
 
 
 def _brief(value: Any) -> str:

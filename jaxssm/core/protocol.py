@@ -66,8 +66,8 @@ class Fittable(Module):
         """The statistics if each step were in each state with these probabilities."""
         raise NotImplementedError
 
-    def _occupancy(self, sequence: Sequence) -> Array:
-        """The expected number of steps in each state."""
+    def _state_probs(self, sequence: Sequence) -> Array:
+        """(T, K) given all the data, and 0 in the padding."""
         raise NotImplementedError
 
     def _ordered(self) -> Self:

@@ -1,35 +1,71 @@
 """Guesses at which state each step is in."""
 
+import itertools
+
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 LLOYD_ITERATIONS = 4
 MOST_FEATURES = 64
-WINDOWS = (1, 1, 5, 1, 15, 1, 3, 45)  # steps over which each guess in turn averages its features
+# The steps over which each guess in turn averages the values, or 0 to leave them out, and whether it uses their changes.
+VIEWS = [
+    (1, False),
+    (1, False),
+    (5, True),
+    (1, False),
+    (15, False),
+    (1, True),
+    (0, True),
+    (45, False),
+    (1, False),
+    (3, False),
+    (7, False),
+]
 
 
-def guess_labels(features: np.ndarray, num_states: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """(count, steps) labels by k-means++.
+class Guesser:
+    """Makes labels for the steps by k-means++.
 
     States may differ in level, in spread, or only in the long run. So the guesses take turns at clustering the values,
     their local averages, and the local size of their changes.
     """
-    values = _standardized(features)
-    if values.shape[1] > MOST_FEATURES:
-        values = values @ np.linalg.eigh(values.T @ values)[1][:, -MOST_FEATURES:]
-    roughness = _standardized(
-        np.log(uniform_filter1d(np.abs(np.diff(values, axis=0, prepend=values[:1])), 9, axis=0) + 0.02)
-    )
-    labels = []
-    for number in range(count):
-        window = min(
-            WINDOWS[number % len(WINDOWS)] * (1 + number // len(WINDOWS) % 3) ** 2,
-            max(len(values) // (2 * num_states), 1),
-        )
-        points = values if window == 1 else uniform_filter1d(values, window, axis=0)
-        points = np.hstack([points, roughness]) if number % 8 in (2, 5) else roughness if number % 8 == 6 else points
-        labels.append(_k_means(np.ascontiguousarray(points.T, np.float32), num_states, rng))
-    return np.stack(labels)
+
+    def __init__(self, features: np.ndarray, num_states: int, rng: np.random.Generator) -> None:
+        values = _standardized(features)
+        if values.shape[1] > MOST_FEATURES:
+            values = values @ np.linalg.eigh(values.T @ values)[1][:, -MOST_FEATURES:]
+        changes = np.abs(np.diff(values, axis=0, prepend=values[:1]))
+        self._values, self._roughness = values, _standardized(np.log(uniform_filter1d(changes, 9, axis=0) + 0.02))
+        self._states, self._rng, self._turns = num_states, rng, itertools.cycle(VIEWS)
+
+    def afresh(self) -> np.ndarray:
+        return _k_means(self._next_view(), self._states, self._rng)
+
+    def rearranged(self, probs: np.ndarray) -> np.ndarray:
+        """Dissolve one state of a fitted model into the others, and use it to split another in two.
+
+        That is the way out of the usual local optimum, in which two states share one true state and one covers two.
+        """
+        sizes, overlap = probs.sum(0) + 1e-9, probs.T @ probs
+        spare = self._choose((1 - overlap.diagonal() / sizes + 0.01) ** 2 / np.sqrt(sizes))  # uncertain and small
+        labels, points = np.where(np.arange(self._states) == spare, -1, probs).argmax(1), self._next_view()
+        members = [np.flatnonzero(labels == state) for state in range(self._states)]
+        split = members[
+            self._choose(np.array([len(rows) * points[:, rows].var(1).sum() if len(rows) else 0 for rows in members]))
+        ]
+        if len(split):
+            labels[split[_k_means(points[:, split], 2, self._rng) == 1]] = spare
+        return labels
+
+    def _next_view(self) -> np.ndarray:
+        window, with_roughness = next(self._turns)
+        window = min(window, max(len(self._values) // (2 * self._states), 1))
+        parts = [uniform_filter1d(self._values, window, axis=0)] if window else []
+        return np.hstack(parts + [self._roughness] * with_roughness).T.astype(np.float32, order="C")
+
+    def _choose(self, weights: np.ndarray) -> int:
+        weights = weights.astype(float) + 1e-12
+        return self._rng.choice(len(weights), p=weights / weights.sum())
 
 
 def _standardized(features: np.ndarray) -> np.ndarray:

@@ -105,4 +105,4 @@ def log_likelihood(mesh: Any, model: Any, batch: Sequence) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _occupancy(mesh: Any, model: Any, batch: Sequence) -> Any:
-    return across_devices(mesh, lambda model, batch: batch_total(model._occupancy, batch))(model, batch)
+    return across_devices(mesh, lambda model, batch: batch_total(model._state_probs, batch).sum(0))(model, batch)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxssm.core.arrays import cast, to_numpy
+from jaxssm.core.boundary import over_batch
 from jaxssm.core.constraints import Interval, Positive, Simplex
 from jaxssm.core.data import Data, Interface
 from jaxssm.core.module import parameters, with_values
@@ -26,6 +27,9 @@ WINDOW = 256  # steps in each piece of a sample of long data
 CANDIDATES = 8
 SIFTING_ITERATIONS = 12
 SIFTING_EFFORT = 8
+SAME_PLACE = 0.3  # nats
+PATIENCE = 2  # generations without a gain
+MOST_GENERATIONS = 8
 DOUBT = 1e-3  # the share of each guess that goes to the alternatives, so that none is ruled out for good
 
 
@@ -80,20 +84,37 @@ def generator(key: Any) -> np.random.Generator:
 
 
 def from_clusters(template: Any, sample: Sample, key: Any) -> Any:
-    """The best start for a model with discrete states. The template gives the structure."""
+    """The best start for a model with discrete states. The template gives the structure.
+
+    Unless most guesses lead to the same place, further generations rearrange the best one's states while that helps.
+    """
     make_buckets(sample.data, template._interface())
-    problem = sample.problem(template, max_iter=SIFTING_ITERATIONS, tol=1e-3)
+    problem = sample.problem(template, max_iter=SIFTING_ITERATIONS, tol=SAME_PLACE / 10)
     with problem.scope():
-        best = _best_after_em(problem, _clustered(problem, problem.goal, CANDIDATES, generator(key)))
+        guesser = _guesser(problem, generator(key))
+        best, objectives = _best_after_em(
+            problem, _from_guesses(problem, problem.goal, [guesser.afresh() for _ in range(CANDIDATES)])
+        )
+        patience = 0 if np.mean(objectives > objectives.max() - SAME_PLACE) >= 0.5 else PATIENCE
+        for _ in range(MOST_GENERATIONS):
+            probs = _rows(problem, [_state_probs(best, batch) for batch in problem.source.resident])
+            if not patience or not np.isfinite(probs).all():
+                break
+            rivals = _from_guesses(problem, problem.goal, [guesser.rearranged(probs) for _ in range(CANDIDATES)])
+            best, objectives = _best_after_em(
+                problem, jax.tree.map(lambda own, others: np.concatenate([own[None], others[1:]]), best, rivals)
+            )
+            patience = PATIENCE if objectives.max() > objectives[0] + SAME_PLACE else patience - 1
     best = _doubted(best, problem.model)
     return problem.deliver(best._ordered() if is_symmetric(problem) else best)
 
 
 def sift(candidates: list[Any], sample: Sample) -> Any:
-    """The best of several models after a few iterations of EM, which leave the first state's distribution alone."""
-    problem = sample.problem(candidates[0], frozen=["initial_cov"], max_iter=SIFTING_ITERATIONS, tol=1e-3)
+    """The best of several models after a few iterations of EM, which leave the first state's covariance alone."""
+    problem = sample.problem(candidates[0], frozen=["initial_cov"], max_iter=SIFTING_ITERATIONS, tol=SAME_PLACE / 10)
     with problem.scope():
-        return problem.deliver(_best_after_em(problem, cast(stack(candidates), problem.source.precision.dtype)))
+        models = cast(jax.tree.map(lambda *leaves: np.stack(leaves), *candidates), problem.source.precision.dtype)
+        return problem.deliver(_best_after_em(problem, models)[0])
 
 
 def with_restarts(problem: Problem, count: int, rng: np.random.Generator) -> Any:
@@ -102,7 +123,8 @@ def with_restarts(problem: Problem, count: int, rng: np.random.Generator) -> Any
     if model._regimes() is not None and model._obstacle_to_em(frozenset()) is None and model._interface().steps is None:
         small = Sample.within(problem.data).problem(model)
         with small.scope():
-            others = _clustered(small, problem.goal, count, rng)
+            guesser = _guesser(small, rng)
+            others = _from_guesses(small, problem.goal, [guesser.afresh() for _ in range(count)])
     else:
         size = Chart(model, problem.goal.freedom).size
         others = _scattered(model, problem.goal, rng.normal(size=(count, size)).astype(problem.source.precision.dtype))
@@ -122,37 +144,45 @@ def is_symmetric(problem: Problem) -> bool:
     )
 
 
-def stack(models: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *models)
-
-
-def _best_after_em(problem: Problem, models: Any) -> Any:
+def _best_after_em(problem: Problem, models: Any) -> tuple[Any, np.ndarray]:
     method = EM(effort=SIFTING_EFFORT)
     run = Run(problem, Search.at(models, problem.source.precision.dtype, len(jax.tree.leaves(models)[0])))
     run.begin(method)
     run.finish(method)
     best = diagnosis.best_start(run.search, problem.goal.freedom)
-    return jax.tree.map(lambda leaf: leaf[best], run.search.model)
+    objectives = np.minimum(run.search.objective, run.search.objective[best])  # any higher one is degenerate
+    return jax.tree.map(lambda leaf: leaf[best], run.search.model), objectives
 
 
-def _clustered(problem: Problem, goal: Goal, count: int, rng: np.random.Generator) -> Any:
-    """One M-step from each of `count` guesses at the states."""
-    model, buckets = problem.model, problem.source.first
-    masks = [
-        np.asarray(np.arange(b.batch.y.shape[1]) < np.broadcast_to(b.batch.steps, len(b.batch.y))[:, None])
-        for b in buckets
-    ]
+def _masks(problem: Problem) -> list[np.ndarray]:
+    batches = [bucket.batch for bucket in problem.source.first]
+    return [np.arange(batch.y.shape[1]) < np.broadcast_to(batch.steps, len(batch.y))[:, None] for batch in batches]
+
+
+def _rows(problem: Problem, per_batch: list[Any]) -> np.ndarray:
+    """The real steps of arrays that are padded like the batches, end to end."""
+    return np.concatenate([np.asarray(padded)[mask] for padded, mask in zip(per_batch, _masks(problem), strict=True)])
+
+
+def _guesser(problem: Problem, rng: np.random.Generator) -> clustering.Guesser:
     y, inputs = jax.tree.map(
-        lambda *parts: np.concatenate([part[mask] for part, mask in zip(parts, masks, strict=True)]),
-        *(b.batch[:2] for b in buckets),
+        lambda *parts: _rows(problem, list(parts)), *(bucket.batch[:2] for bucket in problem.source.first)
     )
-    guesses = clustering.guess_labels(model._features(y, inputs), model._regimes(), count, rng)
-    labels = [np.zeros((count, *mask.shape), np.int32) for mask in masks]
-    for target, mask, values in zip(
-        labels, masks, np.split(guesses, np.cumsum([mask.sum() for mask in masks])[:-1], 1), strict=True
-    ):
-        target[:, mask] = values
-    return _doubted(to_numpy(_from_labels(model, goal, problem.source.resident, labels)), model)
+    return clustering.Guesser(problem.model._features(y, inputs), problem.model._regimes(), rng)
+
+
+def _from_guesses(problem: Problem, goal: Goal, guesses: list[np.ndarray]) -> Any:
+    """One M-step from each guess at the states."""
+    labels, start = [], 0
+    for mask in _masks(problem):
+        labels.append(np.zeros((len(guesses), *mask.shape), np.int32))
+        labels[-1][:, mask] = np.stack(guesses)[:, start : (start := start + mask.sum())]
+    return _doubted(to_numpy(_from_labels(problem.model, goal, problem.source.resident, labels)), problem.model)
+
+
+@jax.jit
+def _state_probs(model: Any, batch: Sequence) -> Array:
+    return over_batch(model._state_probs, batch)
 
 
 @jax.jit

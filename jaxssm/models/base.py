@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,30 +14,37 @@ from jaxssm.core.arrays import as_floats, cast, is_traced, namespace
 from jaxssm.core.boundary import Precision, check, run
 from jaxssm.core.checks import TIME_RULE, poison
 from jaxssm.core.data import Data, Interface, read, read_inputs
-from jaxssm.core.module import Module
+from jaxssm.core.module import Module, describe
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result, Values
 from jaxssm.core.sequences import Sequence, as_key, keys_for, make_buckets
 
 
 class OnlineState(Module):
-    """All that a filter remembers of the past."""
+    """All that a filter remembers of the past. It is packed, because a compiled step pays for each array it returns."""
 
-    steps: Any
-    total: Any  # the log-likelihood, and the rounding error of its running sum
+    _ledger: Any  # the number of steps, the log-likelihood, and the rounding error of its running sum
+    _shown: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def steps(self) -> Any:
+        return self._ledger[..., 0].astype(np.int32)
 
     @property
     def log_likelihood(self) -> Any:
-        return self.total[..., 0]
+        return self._ledger[..., 1]
+
+    def __repr__(self) -> str:
+        return describe(self, {name: getattr(self, name) for name in ("steps", "log_likelihood", *self._shown)})
 
 
-def advanced(state: OnlineState | None, sequence: Sequence, log_likelihood: Array) -> tuple[Array, Array]:
-    """The fields of `OnlineState` after a sequence. The sum is Kahan's, so that a million float32 steps lose nothing."""
-    steps, (before, error) = (0, (0, 0)) if state is None else (state.steps, state.total)
+def advanced(state: OnlineState | None, steps: Any, log_likelihood: Array) -> Array:
+    """The ledger after some more steps. The sum is Kahan's, so that a million float32 steps lose nothing."""
+    seen, before, error = (0, 0, 0) if state is None else state._ledger
     term = log_likelihood - error
     total = before + term
-    return jnp.int32(steps + sequence.steps), jnp.stack(
-        [total, jnp.where(jnp.isfinite(total), (total - before) - term, 0)]
+    return jnp.stack(
+        [jnp.asarray(seen + steps, total.dtype), total, jnp.where(jnp.isfinite(total), (total - before) - term, 0)]
     )
 
 
@@ -179,7 +186,7 @@ class Model(Fittable):
 def step_with(method: Callable[..., Any], model: Fittable, state: Any, y: Any, inputs: Any) -> Any:
     """Run a method on one row for each online state, in the precision of the state."""
     extra, state = resuming(state), getattr(state, "state", state)
-    batch = np.shape(state.steps)
+    batch = state._ledger.shape[:-1]
     y, inputs = (as_floats(y, "y"), None if inputs is None else as_floats(inputs, "inputs"))
     y, inputs = jax.tree.map(lambda row: row.reshape(*batch, 1, -1), (y, inputs))
     y = namespace((y, state)).asarray(y, Precision.of_tree(state).dtype)
@@ -195,10 +202,10 @@ def resuming(start: Any) -> Callable[[Data, Interface], tuple[Any]]:
         )
 
     def states(data: Data, needs: Interface) -> tuple[Any]:
-        batch, count = np.shape(state.steps), len(data.y)
+        batch, count = state._ledger.shape[:-1], len(data.y)
         if batch not in ((), (count,)):
             raise ValueError(f"the state to resume from is for {batch[0]} sequences, but y has {count}")
-        if needs.steps is not None and data.lengths is None and not is_traced(state.steps):
+        if needs.steps is not None and data.lengths is None and not is_traced(state):
             if (
                 end := np.max(
                     state.steps + np.array([len(y) for y in data.y] if isinstance(data.y, list) else data.longest)

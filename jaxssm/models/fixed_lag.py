@@ -1,7 +1,7 @@
 """The fixed-lag smoother, for any model."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class LagState(OnlineState):
     smoothed: Any
     _earlier: Any  # the filter's state before the window
     _window: Any
+    _shown: ClassVar[tuple[str, ...]] = ("smoothed",)
 
 
 class FixedLag(Fittable):
@@ -55,10 +56,10 @@ class FixedLag(Fittable):
         return self.model._interface()
 
     def _blank(self, earlier: Any, channels: int, inputs: int | None) -> LagState:
-        rows = functools.partial(jnp.ones, dtype=earlier.total.dtype)
+        rows = functools.partial(jnp.ones, dtype=earlier._ledger.dtype)
         window = Sequence(rows((self.lag + 1, channels)) * jnp.nan, rows((self.lag + 1, inputs)) if inputs else None)
         shapes = jax.eval_shape(lambda: self.model._smooth(window, earlier))
-        return LagState(earlier.steps, earlier.total, jax.tree.map(jnp.zeros_like, shapes), earlier, window)
+        return LagState(earlier._ledger, jax.tree.map(jnp.zeros_like, shapes), earlier, window)
 
     def _step(self, sequence: Sequence, state: LagState) -> LagState:
         full = state.steps > self.lag
@@ -74,9 +75,7 @@ class FixedLag(Fittable):
                 sequence._replace(length=None),
             )
             smoothed = self.model._smooth(window._replace(length=place + 1), earlier)
-        return LagState(
-            state.steps + 1, advanced(earlier, sequence, smoothed.log_likelihood)[1], smoothed, earlier, window
-        )
+        return LagState(advanced(earlier, place + 1, smoothed.log_likelihood), smoothed, earlier, window)
 
     def _smooth(self, sequence: Sequence) -> Any:
         def step(state: LagState, x: tuple[Sequence, Array]) -> tuple[LagState, Any]:

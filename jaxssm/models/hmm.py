@@ -67,7 +67,7 @@ class HMM(MarkovModel):
         """
         if not isinstance(num_states, int | np.integer) or num_states < 1:
             raise ValueError(f"num_states is {num_states!r}, but must be a whole number of at least 1")
-        sample = starts.Sample.of(y, inputs, lengths, steps=max(4096, 512 * num_states))
+        sample = starts.Sample.of(y, inputs, lengths, steps=max(2048, 512 * num_states))
         if isinstance(emission, list | tuple):
             emission, options = Product, {"families": emission}
         if not isinstance(emission, Emission):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class HMMState(OnlineState):
 
     log_probs: Any  # (K, hidden sub-states of each)
     history: Any = None
+    _shown: ClassVar[tuple[str, ...]] = ("probs",)
 
     @property
     def probs(self) -> Any:
@@ -224,9 +225,7 @@ class MarkovModel(Model):
         if isinstance(self.initial, Stationary) and not isinstance(self._moves, Logistic):
             probs = self._first_probs(Sequence(np.zeros((1, 1))))
         history = jnp.full((lags, self.emission.channels or 1), jnp.nan, dtype) if lags else None
-        return HMMState(
-            jnp.int32(0), jnp.zeros(2, dtype), jnp.log(jnp.asarray(probs, dtype)).reshape(-1, self._substates), history
-        )
+        return HMMState(jnp.zeros(3, dtype), jnp.log(jnp.asarray(probs, dtype)).reshape(-1, self._substates), history)
 
     def _step(self, sequence: Sequence, state: HMMState) -> HMMState:
         joint = Logarithmic.exp(self._chain(sequence, state).log_emission[0])
@@ -239,7 +238,9 @@ class MarkovModel(Model):
         history = None
         if lags := self.emission.lags:
             history = jax.lax.dynamic_slice_in_dim(self._with_history(sequence, start), sequence.steps, lags)[::-1]
-        return HMMState(*advanced(start, sequence, log_likelihood), log_probs.reshape(-1, self._substates), history)
+        return HMMState(
+            advanced(start, sequence.steps, log_likelihood), log_probs.reshape(-1, self._substates), history
+        )
 
-    def _occupancy(self, sequence: Sequence) -> Array:
-        return self._by_state(kernels.infer(self._chain(sequence), "smoothed").smoothed.sum(0))
+    def _state_probs(self, sequence: Sequence) -> Array:
+        return self._by_state(kernels.infer(self._chain(sequence), "smoothed").smoothed)
