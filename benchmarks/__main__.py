@@ -47,7 +47,8 @@ def main():
         f"{name} {version(name)}" for name in ("jax", "statsmodels", "hmmlearn", "dynamax", "cuthbert")
     )
     print(
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {packages}, {options.dtype}"
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
+        f"{packages}, {options.dtype}"
     )
 
     tables = {}

@@ -1,7 +1,7 @@
 """How often default settings reach the best likelihood known, and how quickly, on 100 simulated problems.
 
-Each library starts from the data in its own way. A problem's best likelihood is the highest that any of them reaches, or
-that jaxssm reaches from the true parameters.
+Each library starts from the data in its own way. A problem's best likelihood is the highest that any of them reaches,
+or that jaxssm reaches from the true parameters.
 """
 
 import logging
@@ -125,7 +125,8 @@ def timed(function):
 
 def main():
     print(
-        "\n### Default fits\n\n| problems | jaxssm | peers | jaxssm, ms | ratio | first fit, s |\n|---|--:|---|--:|--:|--:|"
+        "\n### Default fits\n\n| problems | jaxssm | peers | jaxssm, ms | ratio | first fit, "
+        "s |\n|---|--:|---|--:|--:|--:|"
     )
     successes, all_ratios = 0, []
     for kind in (gaussian_hmm, poisson_hmm, local_level, trend_and_seasonal, arma):
@@ -148,9 +149,11 @@ def main():
         others = ", ".join(f"{name} {reached[name]}" for name in peers)
         label = f"{SEEDS} × {kind.__name__.replace('_', ' ')}"
         print(
-            f"| {label} | {reached['jaxssm']} | {others} | {1e3 * statistics.median(seconds):.1f} | {statistics.geometric_mean(ratios):.1f} | {cold:.1f} |",
+            f"| {label} | {reached['jaxssm']} | {others} | {1e3 * statistics.median(seconds):.1f} | "
+            f"{statistics.geometric_mean(ratios):.1f} | {cold:.1f} |",
             flush=True,
         )
     print(
-        f"\njaxssm reached the best likelihood on {successes} of {5 * SEEDS} problems, {statistics.geometric_mean(all_ratios):.1f}× as quickly as the fastest peer that did."
+        f"\njaxssm reached the best likelihood on {successes} of {5 * SEEDS} problems, "
+        f"{statistics.geometric_mean(all_ratios):.1f}× as quickly as the fastest peer that did."
     )

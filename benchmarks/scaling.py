@@ -31,7 +31,8 @@ def stream():
     result = fit(MODEL, lambda: map(batch, range(100)), method="em", max_iter=1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts kilobytes
     print(
-        f"An EM iteration on a stream of {result.num_observations:,} steps (2.4 GB): {time.perf_counter() - started:.0f} s with its set-up, peak memory {peak:.2f} GB."
+        f"An EM iteration on a stream of {result.num_observations:,} steps (2.4 GB): "
+        f"{time.perf_counter() - started:.0f} s with its set-up, peak memory {peak:.2f} GB."
     )
 
 
@@ -46,7 +47,8 @@ def devices():
         totals = jax.eval_shape(lambda model, y: batch_total(model._expectations, Sequence(y)), MODEL, y)
     exchanged = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(totals))
     print(
-        f"40 iterations on 1,000,000 steps: {seconds[0]:.2f} s on one CPU device and {seconds[1]:.2f} s on two, {seconds[0] / seconds[1]:.2f}× as fast."
+        f"40 iterations on 1,000,000 steps: {seconds[0]:.2f} s on one CPU device and {seconds[1]:.2f} s on "
+        f"two, {seconds[0] / seconds[1]:.2f}× as fast."
     )
     print(f"Each device contributes {exchanged} bytes to an iteration's sum.")
 

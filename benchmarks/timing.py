@@ -79,14 +79,16 @@ def compare(name, ours, peers, eager=None, dtype="float64"):
 
 def heading(title):
     print(
-        f"\n### {title}\n\n| job | jaxssm, ms | eager, ms | fastest peer | ms | ratio | first call, s (dynamax) |\n|---|--:|--:|---|--:|--:|--:|"
+        f"\n### {title}\n\n| job | jaxssm, ms | eager, ms | fastest peer | ms | ratio | first call, "
+        "s (dynamax) |\n|---|--:|--:|---|--:|--:|--:|"
     )
 
 
 def summarize(title, rows):
     ratios = [row.ratio for row in rows]
     print(
-        f"\n{title}: geometric mean {statistics.geometric_mean(ratios):.1f}×, least {min(ratios):.1f}×, over {len(rows)} jobs.",
+        f"\n{title}: geometric mean {statistics.geometric_mean(ratios):.1f}×, least {min(ratios):.1f}×, "
+        f"over {len(rows)} jobs.",
         flush=True,
     )
 

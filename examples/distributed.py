@@ -39,7 +39,8 @@ def work(options):
     start = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Poisson([1, 5]))
     result = jaxssm.fit(start, mine, mesh=mesh)
     print(
-        f"process {options.process_id} with {len(mine)} recordings: {result}, rates {result.model.emission.rate.ravel()}"
+        f"process {options.process_id} with {len(mine)} recordings: {result}, "
+        f"rates {result.model.emission.rate.ravel()}"
     )
     if options.output:
         options.output.mkdir(exist_ok=True)

@@ -16,7 +16,8 @@ for method in ("em", "lbfgs"):
     )
 smoothed = model.smooth(flow).mean[:, 0]
 print(
-    f"  The level went from {smoothed[0]:.0f} to {smoothed[-1]:.0f}, and fell fastest in {years[np.diff(smoothed).argmin() + 1]}."
+    f"  The level went from {smoothed[0]:.0f} to {smoothed[-1]:.0f}, "
+    f"and fell fastest in {years[np.diff(smoothed).argmin() + 1]}."
 )
 
 quarters, growth = datasets.gdp_growth()
@@ -32,5 +33,6 @@ for method in ("em", "lbfgs"):
 states = result.model.viterbi(growth).states
 for change in np.flatnonzero(np.diff(states, prepend=-1)):
     print(
-        f"  from {quarters[change].astype('datetime64[M]')}: {'volatile' if states[change] == deviations.argmax() else 'calm'}"
+        f"  from {quarters[change].astype('datetime64[M]')}: "
+        f"{'volatile' if states[change] == deviations.argmax() else 'calm'}"
     )

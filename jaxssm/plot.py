@@ -22,7 +22,10 @@ LAGS = 20
 
 
 def states(result: Any, ax: Any = None, *, which: Any = None, names: Any = None, level: float = 0.95) -> Any:
-    """The filtered or smoothed states of a linear model, with bands. `which` picks states; by default the first eight."""
+    """The filtered or smoothed states of a linear model, with bands.
+
+    `which` picks states; by default the first eight.
+    """
     ax, time, sd = _axes(ax), _time(result, len(result.mean)), deviations(np.asarray(result.cov))
     chosen = range(min(sd.shape[1], MOST_LINES)) if which is None else np.atleast_1d(which)
     lines = [_band(ax, time, np.asarray(result.mean)[:, state], sd[:, state], level) for state in chosen]
@@ -72,7 +75,7 @@ def forecast(result: Any, y: Any = None, ax: Any = None, *, channel: int = 0, le
 
 
 def regimes(result: Any, y: Any, ax: Any = None, *, channel: int = 0, names: Any = None) -> Any:
-    """One channel of the data, over shading for an HMM's states: the Viterbi path, or the most probable at each step."""
+    """One channel of the data, shaded by an HMM's Viterbi path or its most probable state at each step."""
     _one_sequence(result)
     labels = np.asarray(result.states if hasattr(result, "states") else np.argmax(result.probs, -1))
     ax, time, used = _axes(ax), _time(result, len(labels)), np.unique(labels[labels >= 0])

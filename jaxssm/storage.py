@@ -48,7 +48,7 @@ _OTHERS = [
 ]
 _BUILT_IN: dict[str, Any] = _FAMILIES | {cls.__name__.lstrip("_"): cls for cls in [*_COMPONENTS, *_OTHERS]}
 _NAMES = {cls: name for name, cls in _BUILT_IN.items()}
-_CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "dict": dict, "ordered": OrderedDict}
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "ordered": OrderedDict}
 
 
 def save(path: Any, model: Any) -> None:
@@ -69,7 +69,7 @@ def load(path: Any, custom: Iterable[Any] = ()) -> Any:
         custom: Your own classes and functions that the model uses. They are matched by name.
     """
     description, arrays = archive.read(path, "model")
-    known = {item.__name__: item for item in ([custom] if callable(custom) else custom)}
+    known = {item.__name__: item for item in custom}
     try:
         return _rebuild(description, arrays, known)
     except (KeyError, IndexError, TypeError, AttributeError, RecursionError) as error:
@@ -95,12 +95,13 @@ def _describe(node: Any, arrays: list[Any]) -> Any:
             if isinstance(node, tuple)
             else [field.name for field in dataclasses.fields(node) if field.init]
         )  # type: ignore[attr-defined]
-        kind = {"class": _NAMES[type(node)]} if type(node) in _NAMES else {"custom": type(node).__name__}
-        return kind | {"fields": {name: _describe(getattr(node, name), arrays) for name in names}}
+        head = {"class": _NAMES[type(node)]} if type(node) in _NAMES else {"custom": type(node).__name__}
+        return head | {"fields": {name: _describe(getattr(node, name), arrays) for name in names}}
     if callable(node) and hasattr(node, "__name__"):
         return {"custom": node.__name__}
     raise ValueError(
-        f"cannot save a {type(node).__name__}: a model may hold arrays, numbers, text, containers, dataclasses and functions"
+        f"cannot save a {type(node).__name__}: a model may hold arrays, numbers, text, containers, "
+        "dataclasses and functions"
     )
 
 

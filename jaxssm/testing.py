@@ -78,7 +78,7 @@ def _check_density(model: HMM, y: np.ndarray, inputs: Any) -> None:
     assert_allclose(filtered.log_normalizers[lags], expected, rtol=1e-8, err_msg="log_prob and log_density disagree")
 
 
-def _check_description(model: HMM, states: np.ndarray, y: np.ndarray, inputs: Any) -> None:
+def _check_description(model: HMM, states: Any, y: np.ndarray, inputs: Any) -> None:
     bound = 5 / np.sqrt(len(y))
     with contextlib.suppress(NotImplementedError):
         residuals = model.pseudo_residuals(y, inputs).standardized[model.emission.lags :]

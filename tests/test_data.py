@@ -65,7 +65,7 @@ def test_a_model_changed_in_place_is_checked_again():
     model = COUNTS.replace(transition=np.array(STICKY))
     model.log_likelihood(Y)
     model.transition[0, 0] = 0.5
-    with pytest.raises(ValueError, match="sums to 0.6"):
+    with pytest.raises(ValueError, match=r"sums to 0\.6"):
         model.log_likelihood(Y)
 
 
@@ -185,7 +185,8 @@ def test_forecasts_continue_the_index(index):
 
 def test_the_core_works_without_pandas_and_matplotlib():
     script = (
-        "import sys; sys.modules.update(pandas=None, matplotlib=None); import jax; before = dict(jax.config.values); import jaxssm;"
+        "import sys; sys.modules.update(pandas=None, matplotlib=None); import jax; "
+        "before = dict(jax.config.values); import jaxssm;"
         "assert jax.config.values == before | {k: v for k, v in jax.config.values.items() if k not in before};"
         "print(jaxssm.LDS(0, 1, 1, 1, 1, 1).forecast([1, None, 2], 1).mean.item())"
     )

@@ -84,7 +84,8 @@ def test_many_precise_sensors(dtype, diagonal):
     y = (rng.normal(size=(6, 1)) + 0.01 * rng.normal(size=(6, 100))).astype(dtype)
     one = np.ones((1, 1))
     fields = dict(zip(BASE, [np.zeros(1), one, 0.9 * one, one, np.ones((100, 1)), 1e-4 * np.eye(100)], strict=True))
-    # Their average is one sensor with a hundredth of the variance, and their scatter about it is independent of the state.
+    # Their average is one sensor with a hundredth of the variance, and their scatter about it is independent of the
+    # state.
     expected = oracles.dense(
         fields | {"emission": one, "emission_cov": 1e-6 * one}, y.mean(1, keepdims=True, dtype=float)
     )

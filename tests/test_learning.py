@@ -198,11 +198,11 @@ def test_lds_m_step_is_the_textbook_s():
     rng = np.random.default_rng(3)
     fields, y, inputs = random_fields(rng, 2, 3, inputs=1), rng.normal(size=(40, 3)), rng.normal(size=(40, 1))
     s, (model, _) = oracles.kalman(fields, y, inputs), em_step(make_lds(fields), y, inputs)
-    x = np.hstack([s.mean, np.ones((40, 1)), inputs])
-    earlier = np.hstack([s.mean[:-1], x[1:, 2:]])
+    current = np.hstack([s.mean, np.ones((40, 1)), inputs])
+    earlier = np.hstack([s.mean[:-1], current[1:, 2:]])
     for side, x, target, cov, cross, own in (
         ("transition", earlier, s.mean[1:], s.cov[:-1].sum(0), s.cross_cov.sum(0), s.cov[1:].sum(0)),
-        ("emission", x, y, s.cov.sum(0), np.zeros((3, 2)), 0),
+        ("emission", current, y, s.cov.sum(0), np.zeros((3, 2)), 0),
     ):
         yx = target.T @ x + np.pad(cross, ((0, 0), (0, 2)))
         weights = yx @ np.linalg.inv(x.T @ x + np.pad(cov, (0, 2)))

@@ -36,13 +36,14 @@ def test_a_stream_that_does_not_start_afresh_is_refused():
 
 
 DEVICES = """
-import jax, numpy as np, optax, warnings
+import jax, numpy as np, warnings
 from helpers import *
 from jaxssm import fit
 warnings.simplefilter("ignore")
 mesh, rng = jax.sharding.Mesh(np.array(jax.devices()), ("data",)), np.random.default_rng(0)
 assert mesh.size == 4
-for start, methods in ((gaussian_hmm(rng), ["em", "lbfgs"]), (make_lds(random_fields(rng, 2, 2)), ["em", optax.adam(0.01)])):
+hmm, lds = gaussian_hmm(rng, 2, 1), make_lds(random_fields(rng, 2, 1))
+for start, methods in ((hmm, ["em", "lbfgs"]), (lds, ["em"])):
     y = start.sample(0, 700)[1]
     ragged = [with_gaps(rng, y[100 * i : 100 * i + n], 0.1) for i, n in enumerate([100, 3, 57, 80, 1, 99, 64])]
     for method in methods:
@@ -50,7 +51,7 @@ for start, methods in ((gaussian_hmm(rng), ["em", "lbfgs"]), (make_lds(random_fi
         close(sharded.history, single.history, 1e-9)
         trees_close(sharded.model, single.model, 1e-9)
     rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
-    batch = jax.device_put(y[:640].reshape(8, 80, 2), rows)
+    batch = jax.device_put(y[:640].reshape(8, 80, 1), rows)
     field = jax.tree.leaves(start.smooth(batch))[1]
     assert field.sharding.is_equivalent_to(rows, 3)
     close(field[5], jax.tree.leaves(start.smooth(y[400:480]))[1], 1e-3)

@@ -75,6 +75,7 @@ def _read(archive: zipfile.ZipFile, path: Any, kind: str) -> tuple[Any, list[np.
         raise ValueError(f"{path} is not a jaxssm {kind}")
     if header.get("version") != FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {header.get('version')}, but this jaxssm reads version {FORMAT_VERSION}. A newer one is needed"
+            f"{path} has format version {header.get('version')}, "
+            f"but this jaxssm reads version {FORMAT_VERSION}. A newer one is needed"
         )
     return header["content"], [array(f"arr_{index}.npy") for index in range(len(sizes) - 1)]

@@ -22,7 +22,10 @@ REMEMBERED_ENTRIES = 2**14  # models up to this size are checked once and then r
 
 
 class Precision(NamedTuple):
-    """Outside JAX's transformations, NumPy data sets the precision and gets NumPy results. Otherwise JAX's rules hold."""
+    """Outside JAX's transformations, NumPy data sets the precision and gets NumPy results.
+
+    Otherwise JAX's rules hold.
+    """
 
     dtype: np.dtype
     on_host: bool
@@ -39,7 +42,7 @@ class Precision(NamedTuple):
             for leaf in jax.tree.leaves(tree)
         }
         floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
-        return cls.of(np.result_type(np.float32, *floats or [float]), namespace(tree) is np)
+        return cls.of(np.result_type(np.float32, *floats or [np.dtype(float)]), namespace(tree) is np)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(True) if self.on_host and self.dtype == np.float64 else contextlib.nullcontext()
@@ -96,8 +99,8 @@ def run(
 ) -> Any:
     """Call `method(model, sequence, *extra, **options)` on each sequence. It returns a log-likelihood or a `Result`.
 
-    `extra` gives a tuple of further arguments, whose arrays have one entry for each sequence. `any_length` lets the data
-    cover only part of the time-varying fields. `pad` lets series of different lengths share a compilation.
+    `extra` gives a tuple of further arguments, whose arrays have one entry for each sequence. `any_length` lets the
+    data cover only part of the time-varying fields. `pad` lets series of different lengths share a compilation.
     """
     checked = check(model)
     needs = checked.needs._replace(steps=None) if any_length else checked.needs

@@ -12,7 +12,10 @@ from jaxssm.core.module import Form, Module, Parameter, Tree, parameters, with_v
 
 
 def axis_sizes(module: Module, path: str = "") -> dict[str, int]:
-    """The size of each named axis of a module's own parameters, and T if one varies in time. Raises if they disagree."""
+    """The size of each named axis of a module's own parameters, and T if one varies in time.
+
+    Raises if they disagree.
+    """
     sizes: dict[str, tuple[int, str]] = {}
     for name, value, spec in module._members():
         if spec and spec.dims is not None and (isinstance(value, Form) or not isinstance(value, Module)):

@@ -316,5 +316,5 @@ def share_out(value: Array, shares: Array, free: Array, least_total: float = 0) 
     return jnp.where(free & ~empty, mass * (shares / jnp.where(empty, 1, total)), value)
 
 
-def entry_name(name: str, index: tuple[int, ...]) -> str:
+def entry_name(name: str, index: tuple[Any, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name

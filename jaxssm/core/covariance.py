@@ -60,7 +60,10 @@ def is_diagonal(cov: Any) -> bool:
 
 
 def compact(cov: Any, size: int) -> Array:
-    """The variances (..., size) of a diagonal form, or else the matrices (..., size, size). A tied axis has length 1."""
+    """The variances (..., size) of a diagonal form, or else the matrices (..., size, size).
+
+    A tied axis has length 1.
+    """
     if isinstance(cov, Tied):
         return compact(cov.shared, size)[None]
     if isinstance(cov, Spherical):

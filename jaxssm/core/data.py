@@ -108,7 +108,8 @@ def _with_channels(array: Any, name: str, rank: int, needs: Interface) -> Any:
         elif needs.channels == 1 and len(shape) == 2:
             hint = ". If its rows are sequences, add a channel axis with y[..., None]"
         raise ValueError(
-            f"{name} has shape {shape}, so a width of {array.shape[-1]}, but the model has {needs.channels} channels{hint}"
+            f"{name} has shape {shape}, so a width of {array.shape[-1]}, "
+            f"but the model has {needs.channels} channels{hint}"
         )
     return array
 
@@ -161,7 +162,7 @@ def _read_labels(items: list[Any], inputs: Any, needs: Interface) -> list[tuple[
     for number, (index, _) in enumerate(labels):
         name = f"y[{number}]" if len(items) > 1 else "y"
         frames.check_dates(index, name, needs.evenly_spaced)
-        other = inputs[number] if isinstance(inputs, list | tuple) and number < len(inputs) else None
+        other: Any = inputs[number] if isinstance(inputs, list | tuple) and number < len(inputs) else None
         if (
             index is not None
             and is_pandas(other)

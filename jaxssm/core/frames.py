@@ -1,4 +1,7 @@
-"""pandas objects on the way in and out. This module is imported only once the caller has passed one or asked for one."""
+"""pandas objects on the way in and out.
+
+This module is imported only once the caller has passed one or asked for one.
+"""
 
 from typing import Any
 
@@ -46,7 +49,8 @@ def check_alike(items: list[Any], name: str) -> None:
     for number, data in enumerate(items[1:], 1):
         if meaning(data) != meaning(items[0]):
             raise ValueError(
-                f"{name}[{number}] has the columns and categories {meaning(data)}, but {name}[0] has {meaning(items[0])}. "
+                f"{name}[{number}] has the columns and categories {meaning(data)}, "
+                f"but {name}[0] has {meaning(items[0])}. "
                 "Give all sequences the same ones, in the same order"
             )
 
@@ -74,7 +78,8 @@ def check_dates(index: Any, name: str, evenly_spaced: bool) -> None:
     if (uneven := steps > (1 + JITTER) * (index.freq.n if isinstance(index, pd.PeriodIndex) else steps.min())).any():
         row = np.argmax(uneven & (steps > (1 + JITTER) * np.median(steps))) or np.argmax(uneven)
         raise ValueError(
-            f"the dates of {name} are not evenly spaced: they skip from {index[row]} to {index[row + 1]}. Use .asfreq() or "
+            f"the dates of {name} are not evenly spaced: they skip from {index[row]} to {index[row + 1]}. "
+            "Use .asfreq() or "
             ".reindex() to add the missing rows as gaps, or .reset_index(drop=True) to take each row as one step"
         )
 

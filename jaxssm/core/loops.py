@@ -55,7 +55,8 @@ def fold(
     fixed = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
 
     def body(carry: Carry, varying: list[Any]) -> tuple[Carry, Any]:
-        return step(carry, structure.unflatten(a if b is None else b for a, b in zip(varying, fixed, strict=True)))
+        x = [a if b is None else b for a, b in zip(varying, fixed, strict=True)]
+        return step(carry, jax.tree.unflatten(structure, x))
 
     return lax.scan(body, carry, [None if len(leaf) == 1 else leaf for leaf in leaves], reverse=reverse)
 

@@ -1,9 +1,8 @@
 """The base of models and results: frozen dataclasses that are pytrees and declare each field's domain and shape."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -39,13 +38,15 @@ def static(**options: Any) -> Any:
 class Module:
     """Subclasses become frozen dataclasses and pytrees. Their constructors turn parameters into arrays of floats."""
 
-    _children: tuple[str, ...] = ()
-    _settings: tuple[str, ...] = ()
+    _children: ClassVar[tuple[str, ...]] = ()
+    _settings: ClassVar[tuple[str, ...]] = ()
+    _specs: ClassVar[dict[str, Spec]] = {}
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))  # type: ignore[arg-type]
         children = cls._children = tuple(field.name for field in fields if "static" not in field.metadata)
         settings = cls._settings = tuple(field.name for field in fields if "static" in field.metadata)
+        cls._specs = {field.name: field.metadata["spec"] for field in fields if "spec" in field.metadata}
         keys = [jax.tree_util.GetAttrKey(name) for name in children]
 
         def flatten(module: Module) -> tuple[list[Any], tuple[Any, ...]]:
@@ -65,7 +66,7 @@ class Module:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __post_init__(self) -> None:
-        for name, spec in _specs(type(self)).items():
+        for name, spec in self._specs.items():
             self.__dict__[name] = _conform(self.__dict__[name], name, spec)
         for name in self._settings:
             if isinstance(self.__dict__[name], list | np.ndarray):
@@ -77,8 +78,7 @@ class Module:
 
     def _members(self) -> Iterator[tuple[str, Any, Spec | None]]:
         """The children in the order of their leaves, under the names that dotted paths use."""
-        specs = _specs(type(self))
-        return ((name, self.__dict__[name], specs.get(name)) for name in self._children)
+        return ((name, self.__dict__[name], self._specs.get(name)) for name in self._children)
 
     def __repr__(self) -> str:
         return describe(
@@ -136,12 +136,9 @@ def part(tree: Any, path: str) -> Any:
 
 def with_values(tree: Tree, values: Mapping[str, Any]) -> Tree:
     """The tree with the leaves at some paths replaced."""
-    return jax.tree.structure(tree).unflatten([values.get(leaf.path, leaf.value) for leaf in parameters(tree)])
-
-
-@functools.cache
-def _specs(cls: type) -> dict[str, Spec]:
-    return {field.name: field.metadata["spec"] for field in dataclasses.fields(cls) if "spec" in field.metadata}
+    return jax.tree.unflatten(
+        jax.tree.structure(tree), [values.get(leaf.path, leaf.value) for leaf in parameters(tree)]
+    )
 
 
 def _conform(value: Any, name: str, spec: Spec) -> Any:

@@ -40,7 +40,7 @@ class Fittable(Module):
         return {}
 
     def _runaway(self, free: frozenset[str]) -> tuple[frozenset[str], frozenset[str], str] | None:
-        """If a fit has run off towards an infinite likelihood: the leaves to hold, those to fit afterwards, and a note."""
+        """If a fit has run off to an infinite likelihood: the leaves to hold, those to fit last, and a note."""
         return None
 
     def _obstacle_to_em(self, free: frozenset[str]) -> str | None:

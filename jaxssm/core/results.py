@@ -15,7 +15,10 @@ def per_step(shorter: int = 0, **options: Any) -> Any:
 
 
 class Result(Module):
-    """For a batch each field has a leading axis, or for a list of sequences is a list. `result[i]` is one sequence's."""
+    """For a batch each field has a leading axis, or for a list of sequences is a list.
+
+    `result[i]` is one sequence's.
+    """
 
     _common: ClassVar[tuple[str, ...]] = ()  # fields that all sequences share
     _labels = None  # each sequence's pandas index and columns; not part of the pytree

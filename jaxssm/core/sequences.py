@@ -37,7 +37,10 @@ class Bucket(NamedTuple):
 
 
 def round_up(size: int, coarse_below: int) -> int:
-    """A power of two for small sizes. For larger ones, where padding costs more than compiling, four sizes an octave."""
+    """A power of two for small sizes.
+
+    For larger ones, where padding costs more than compiling, four sizes an octave.
+    """
     octave = 1 << (size - 1).bit_length()
     stride = octave if size <= coarse_below else max(octave // 8, 1)
     return -(-size // stride) * stride
@@ -46,6 +49,7 @@ def round_up(size: int, coarse_below: int) -> int:
 def make_buckets(data: Data, needs: Interface, *, pad: bool = True, multiple: int = 1) -> list[Bucket]:
     """Checked batches whose sizes are a multiple of `multiple`. Without `pad`, each length gets a batch of its own."""
     y, inputs, lengths = data.y, data.inputs, data.lengths
+    buckets: list[tuple[Sequence, Any]]
     regroup = data.on_host and not is_traced((inputs, lengths))
     if regroup and lengths is not None and (not data.single or multiple > 1 or not pad):
         y, rows = map(list, zip(*data.sequences(), strict=True))
@@ -70,7 +74,10 @@ def keys_for(key: Any) -> Callable[[Data, Interface], tuple[Any]]:
 
 
 def window(field: Any, rank: int, first: Any, steps: int) -> jax.Array:
-    """A field's entries for `steps` steps from `first`, repeating the last if they run out. A fixed field has just one."""
+    """A field's entries for `steps` steps from `first`, repeating the last if they run out.
+
+    A fixed field has just one.
+    """
     field = jnp.asarray(field)
     if field.ndim == rank:
         return field[None]

@@ -14,7 +14,8 @@ from jaxssm.core.constraints import share_out
 from jaxssm.core.linalg import safe_log
 from jaxssm.core.module import Module, is_within, part, static
 
-# keep(field, estimate, count) stores the estimate where the field is free and has data, and returns the field's new value.
+# keep(field, estimate, count) stores the estimate where the field is free and has data, and returns the field's new
+# value.
 Keep = Callable[[str, Array, Array], Array]
 
 

@@ -59,8 +59,11 @@ class Emission(Module):
         return True
 
     @classmethod
-    def pooled(cls, y: np.ndarray, inputs: Any, num_states: int, **options: Any) -> Self:
-        """The family with every state near the fit to all the rows of y, from which `HMM.from_data` sets out."""
+    def pooled(cls, y: np.ndarray, inputs: Any, num_states: int) -> Self:
+        """The family with every state near the fit to all the rows of y, from which `HMM.from_data` sets out.
+
+        A family may take further keyword options.
+        """
         raise ValueError(
             f"{cls.__name__} does not define pooled, so pass an instance with rough values instead of the class"
         )

@@ -56,7 +56,8 @@ class Categorical(Emission):
         symbols = symbols or int(seen.max(initial=0)) + 1
         if symbols > LARGEST_ALPHABET:
             raise ValueError(
-                f"y has the symbol {symbols - 1}, but from_data takes at most {LARGEST_ALPHABET} symbols. Number them from 0"
+                f"y has the symbol {symbols - 1}, but from_data takes at most {LARGEST_ALPHABET} symbols. "
+                "Number them from 0"
             )
         counts = np.bincount(seen[seen < symbols].astype(int), minlength=symbols) + 1
         return cls(tile(counts / counts.sum(), num_states))

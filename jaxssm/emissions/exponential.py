@@ -1,4 +1,4 @@
-"""Families whose log-density is linear in a few functions of the data, so that it and its E-step are matrix products."""
+"""Families whose log-density is linear in a few functions of the data, and so is one matrix product."""
 
 import jax.numpy as jnp
 from jax import Array

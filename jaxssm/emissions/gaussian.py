@@ -122,8 +122,8 @@ class LinearRegression(_Gaussian):
 class Autoregressive(_Gaussian):
     """N(weights @ (y_{t−1}, …, y_{t−lags}) + input_weights @ inputs + bias, cov).
 
-    `weights` is (K, m, lags × m), `bias` (K, m), the optional `input_weights` (K, m, u), and `cov` as in `Gaussian`. The
-    likelihood is conditional on the first `lags` rows, and on the `lags` rows after a gap.
+    `weights` is (K, m, lags × m), `bias` (K, m), the optional `input_weights` (K, m, u), and `cov` as in `Gaussian`.
+    The likelihood is conditional on the first `lags` rows, and on the `lags` rows after a gap.
     """
 
     weights: Any = param(Real(), "K m lags×m")

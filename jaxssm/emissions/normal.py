@@ -190,7 +190,7 @@ def _residual_moments(ragged: bool, normal: Normal, weights: Array) -> tuple[Arr
             weight = weight * seen
             xx = einsum("ct,ijt->cij", weight, x[:, None] * x)
             return weight.sum(1), xx, dot(weight * residual, x.T), (weight * residual**2).sum(1)
-        weight, unexplained = weight * seen.any(0), 0
+        weight, unexplained = weight * seen.any(0), jnp.zeros_like(cov)
         if ragged:  # a missing channel takes its conditional mean, and adds its conditional variance
             whitener, variances, whitened = _whiten(True, cov, residual, seen)
             residual = dot(cov, matmul(whitener.swapaxes(0, 1), (whitened / variances)[:, None])[:, 0])

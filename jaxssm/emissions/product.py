@@ -14,7 +14,10 @@ from jaxssm.emissions.base import Emission, Given
 
 
 class Product(Emission):
-    """Families that are independent given the state. Each takes the next columns of the data, as many as it has channels."""
+    """Families that are independent given the state.
+
+    Each takes the next columns of the data, as many as it has channels.
+    """
 
     families: Any
 

@@ -90,7 +90,7 @@ def infer(number: type[Number], wanted: frozenset[str], parallel: bool | None, c
             joint,
         )
         message, (smoothed, following) = scan_messages(backward_step, message, links, parallel=parallel, reverse=True)
-        found = {
+        found: dict[str, Callable[[], Array]] = {
             "smoothed": lambda: jnp.where(segment.active, smoothed.unpadded().value, 0),
             "pair_scores": lambda: (joint[:, :, None] * following[:, None]).value,
             "transition_score": lambda: joint.outer_sum(following)[None] if fixed else found["pair_scores"](),

@@ -1,6 +1,7 @@
 """The HMM kernels for one sequence, with their routes, lanes and derivatives attached."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxssm.hmm.forward_backward import Inference
 from jaxssm.hmm.numbers import Logarithmic, Scaled
 from jaxssm.hmm.paths import Path
 
+ARITHMETICS: tuple[Any, Any] = Logarithmic, Scaled  # the careful one and the fast one
 SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
 
 
@@ -61,8 +63,8 @@ def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
 def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
     careful, fast = (
         vectorize(partial(forward_backward.infer, number, wanted, assumed.parallel), lane_width)
-        for number in (Logarithmic, Scaled)
+        for number in ARITHMETICS
     )
-    plain = (partial(forward_backward.infer, number, wanted, False) for number in (Logarithmic, Scaled))
+    plain = (partial(forward_backward.infer, number, wanted, False) for number in ARITHMETICS)
     differentiable = partial(choose, assumed, lambda chain: jnp.isnan(fast(chain).log_likelihood), *plain)
     return differentiate_as(differentiable, partial(retry, assumed, careful, fast))(chain)

@@ -24,7 +24,7 @@ def needs_care(system: System) -> Array:
 
 
 def has_noise_above(system: System, share: float) -> Array:
-    """Whether each channel's own noise, given the channels before it, exceeds this share of what one step adds to it."""
+    """Whether each channel's own noise, given those before it, exceeds this share of what a step adds to it."""
     noise = system.emission_cov
     if not system.has_diagonal_noise:
         noise = noise[:, 0] if noise.shape[1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2

@@ -23,9 +23,9 @@ STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", 
 def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """`log_likelihood`, and the wanted results of either the filter or the smoother. They are 0 in the padding.
 
-    The filter's are `log_normalizers`, the `predicted` and `filtered` moments, and the `final` belief. The smoother's are
-    the `smoothed` moments, their `mean` alone, `cross_cov` (T − 1 entries), `cov_sums` (over the first step, all steps and all but the last), and the score
-    of any field of the system, under its name.
+    The filter's are `log_normalizers`, the `predicted` and `filtered` moments, and the `final` belief. The smoother's
+    are the `smoothed` moments, their `mean` alone, `cross_cov` (T − 1 entries), `cov_sums` (over the first step, all
+    steps and all but the last), and the score of any field of the system, under its name.
     """
     found = _filter(plan, wanted, system) if wanted & FILTER_RESULTS else _smooth(plan, wanted, system)
     return {name: found[name] for name in wanted | {"log_likelihood"}}

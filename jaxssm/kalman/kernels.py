@@ -1,5 +1,6 @@
 """The Kalman kernels for one sequence, with their routes, lanes and derivatives attached."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
     assumed = assumed._replace(careful=True) if may_be_flat else assumed
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-        run = partial(inference.infer, plan, wanted)
+        run: Callable[[System], dict[str, Any]] = partial(inference.infer, plan, wanted)
         if plan.shortcuts:
             # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
             look = assumed.gaps is None and (assumed.careful or not plan.careful)

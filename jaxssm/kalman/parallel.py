@@ -48,7 +48,9 @@ class Filtering(NamedTuple):
 
 
 def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
-    """A segment starts from its first prediction less that step's noise, which keeps every innovation variance positive."""
+    """A segment starts from its first prediction less that step's noise, which keeps every innovation variance
+    positive.
+    """
     structure, data = _side_by_side(inputs)
     cov, mean = cov[..., None], mean[..., None]
     leaving = jnp.where(structure.continues[-1], structure.transition_cov[-1], 0)

@@ -35,7 +35,7 @@ class Structure(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """A system with time cut in two axes, (segments, steps in each), and channels in two, (groups, channels in each)."""
+    """A system with time cut into (segments, steps in each), and channels into (groups, channels in each)."""
 
     structure: Structure
     offset: Array

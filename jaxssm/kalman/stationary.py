@@ -20,7 +20,7 @@ def stationary_cov(transition: Array, noise: Array) -> Array:
     """The P that solves P = A P Aᵀ + Q, or NaN if A is not stable. Derivatives solve the same equation."""
 
     def solve(matrix: Array, _: Any, right_side: Array) -> Array:
-        def unfinished(state: tuple[Array, Array, Array]) -> Array:
+        def unfinished(state: tuple[Any, Array, Array]) -> Array:
             # Waiting for underflow takes a few more doublings than waiting for rounding, and ignores units.
             return (state[0] < MOST_DOUBLINGS) & (jnp.abs(state[1]).max() > 0)
 

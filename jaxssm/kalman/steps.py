@@ -85,9 +85,10 @@ def retrace_mean(r: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:
 
 
 def retrace_cov(information: Array, x: tuple[Array, Gain]) -> tuple[Array, Array]:
-    """Take N, the covariance of r, back through the update: Cᵀ F⁻¹ C + Lᵀ N L with L = I − K C. Also the covariance of u.
+    """Take N, the covariance of r, back through the update: Cᵀ F⁻¹ C + Lᵀ N L with L = I − K C.
 
-    L is applied to one side at a time. Multiplied out, the terms would cancel where an observation is precise.
+    Also gives the covariance of u. L is applied to one side at a time. Multiplied out, the terms would cancel where an
+    observation is precise.
     """
     design, gain = x
     design = gain.whiten(design)

@@ -78,14 +78,17 @@ def _absorb(noise: Array, factor: _Factor, row: Array) -> tuple[_Factor, Array]:
 
 @resolve.defjvp
 def _(primals: tuple[Array, WidePart], tangents: tuple[Array, Any]) -> tuple[Resolved, Resolved]:
-    """The posterior depends on the rows through their Gram matrix alone. Unlike the rotations, that is smooth at zeros."""
+    """The posterior depends on the rows through their Gram matrix alone.
+
+    Unlike the rotations, that is smooth at zeros.
+    """
     rows, change = primals[0], tangents[0]
     resolved = resolve(*primals)
     mixing = resolved.mixing.at[:, :, 1:].multiply(~resolved.flat[:, None])
     unknown = resolved.mixing - mixing
     mixing -= einsum("sij,skj,skl->sil", unknown, unknown, mixing)  # the pseudo-inverse, where some δ stay flat
     if len(rows) == 1:
-        direct, half = 0, einsum("sri,srj->sij", dot(rows, mixing), dot(change, mixing))
+        direct, half = jnp.zeros(1, rows.dtype), einsum("sri,srj->sij", dot(rows, mixing), dot(change, mixing))
     else:
         gram = einsum("sri,srj->sij", rows, change)
         direct, gram = gram[:, 0, 0], gram.at[:, 0, 0].set(0)  # the one entry that would grow with the series

@@ -42,9 +42,10 @@ class Checkpoints:
             )
         if differences:
             raise ValueError(
-                f"the checkpoint {self._path} is from a fit with another {differences[0]}. Delete it or choose another path"
+                f"the checkpoint {self._path} is from a fit with another {differences[0]}. "
+                "Delete it or choose another path"
             )
-        search = structure.unflatten(leaves)
+        search = jax.tree.unflatten(structure, leaves)
         # A fit that ran out of iterations goes on if it has been given more.
         more = (search.status == Status.MAX_ITER) & (search.iteration < self._run.problem.goal.max_iter)
         self._run.restore(

@@ -7,7 +7,8 @@ from scipy.ndimage import uniform_filter1d
 
 LLOYD_ITERATIONS = 4
 MOST_FEATURES = 64
-# The steps over which each guess in turn averages the values, or 0 to leave them out, and whether it uses their changes.
+# The steps over which each guess in turn averages the values, or 0 to leave them out, and whether it uses their
+# changes.
 VIEWS = [
     (1, False),
     (1, False),

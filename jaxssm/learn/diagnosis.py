@@ -28,7 +28,10 @@ def bad_start(problem: Problem) -> str:
             number = bucket.members[row] + (seen if source.resident is None else 0)
             place = f"sequence {number}" + ("" if steps is None else f", step {np.argmin(np.isfinite(steps[row]))}")
             if totals[row] == -np.inf:
-                return f"the data is impossible under the starting model: {place} has probability 0. Zeros stay zero in a fit, so change the start"
+                return (
+                    f"the data is impossible under the starting model: {place} has probability 0. "
+                    "Zeros stay zero in a fit, so change the start"
+                )
             return f"the starting model's log-likelihood is {totals[row]} at {place}"
         seen += len(bucket.members)
     return "the starting model's log prior, or its log-likelihood in another process, is not finite"
@@ -56,7 +59,10 @@ def collapsed(model: Any, freedom: Freedom) -> list[tuple[Any, np.ndarray]]:
 
 
 def best_start(search: Search, freedom: Freedom) -> int:
-    """The highest objective. A state that has collapsed onto a point can make it as high as it likes, so that comes last."""
+    """The highest objective.
+
+    A state that has collapsed onto a point can make it as high as it likes, so that comes last.
+    """
     objective, degenerate = (
         np.nan_to_num(search.objective, nan=-np.inf, neginf=-np.inf),
         np.zeros(len(search.objective)),
@@ -88,7 +94,8 @@ def notes(problem: Problem, model: Any) -> list[str]:
             constant = extent.low == extent.high
             if model._regimes() is not None or (constant[index[-1]] if index else constant.any()):
                 found.append(
-                    f"the variance of {', '.join(owners) or 'the noise'} ({entry_name(leaf.path, index)}) fell to its floor: the data there is constant, or determined by other channels"
+                    f"the variance of {', '.join(owners) or 'the noise'} ({entry_name(leaf.path, index)}) "
+                    "fell to its floor: the data there is constant, or determined by other channels"
                 )
     return found[:MOST_NOTES] + [f"and {len(found) - MOST_NOTES} more"] * (len(found) > MOST_NOTES)
 

@@ -21,7 +21,7 @@ MOST_WARM_UP = 100
 
 
 def m_step(goal: Goal, model: Any, statistics: list[Statistic], effort: int = 100) -> Any:
-    """Maximise Q plus the log prior: in closed form where there is one, and else by at most `effort` L-BFGS iterations."""
+    """Maximise Q plus the log prior: in closed form, or else by at most `effort` iterations of L-BFGS."""
     freedom = goal.freedom
     terms, extra = goal.prior.join(model, statistics)
     terms = [term for term in terms if freedom.within(*term.touched)]

@@ -118,7 +118,10 @@ def _coordinates(goal: Goal, descent: Descent, position: Array) -> Array:
 
 
 def _fingerprint(value: Any) -> Hashable:
-    """Equal for optimisers built alike. optax makes new closures on each call, and each would otherwise compile anew."""
+    """Equal for optimisers built alike.
+
+    optax makes new closures on each call, and each would otherwise compile anew.
+    """
     if (
         isinstance(value, types.FunctionType)
         and value.__closure__

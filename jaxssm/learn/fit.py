@@ -57,7 +57,8 @@ def fit(
         lengths: As for inference.
         method: "auto" (EM while it is fast, then L-BFGS), "em", "lbfgs", or an optax optimiser.
         frozen: Dotted paths to keep as they are, or a dict from path to a boolean mask of the entries to keep.
-        prior: A dict from path to one of `jaxssm.priors`, a function from the model to its log prior, or a list of those.
+        prior: A dict from path to one of `jaxssm.priors`, a function from the model to its log prior, or a list of
+            those.
         max_iter: The most iterations.
         tol: The gain, in nats, that may be estimated to remain. With 0 the fit never counts as converged.
         restarts: Further starts, which run as one batch with the given one. The best result is returned.
@@ -126,7 +127,8 @@ def _methods(problem: Problem, method: Any, stochastic: bool) -> list[Method]:
         require_em(model, freedom)
         if model._retains_data() and (stochastic or source.resident is None or source.mesh is not None):
             raise ValueError(
-                "this model's M-step needs all the data at once, not a stream, a mesh or mini-batches. Use a gradient method"
+                "this model's M-step needs all the data at once, not a stream, a mesh or mini-batches. "
+                "Use a gradient method"
             )
         return [StochasticEM() if stochastic else EM()]
     if method not in ("auto", "lbfgs"):

@@ -34,7 +34,10 @@ class Prior(Module):
 
 
 class Dirichlet(Prior):
-    """On `initial`, `transition` or other probabilities. `concentration` is at least 1, and is broadcast to the field."""
+    """On `initial`, `transition` or other probabilities.
+
+    `concentration` is at least 1, and is broadcast to the field.
+    """
 
     concentration: Any = param(AT_LEAST_ONE)
     _domain: ClassVar[type[Real]] = Simplex
@@ -122,14 +125,16 @@ class LogPrior(Module):
         items = given if isinstance(given, list | tuple) else [] if given is None else [given]
         if not all(isinstance(item, Mapping) or callable(item) for item in items):
             raise ValueError(
-                f"prior is {given!r}, but must be a dict from paths to priors, a function of the model, or a list of those"
+                f"prior is {given!r}, but must be a dict from paths to priors, a function of the model, "
+                "or a list of those"
             )
         priors = {path: prior for item in items if isinstance(item, Mapping) for path, prior in item.items()}
         for path, prior in priors.items():
             leaves = [leaf for leaf in parameters(model) if is_within(leaf.path, path)]
             if not leaves:
                 raise ValueError(
-                    f"prior has the unknown path {path!r}. The model's parameters are: {', '.join(leaf.path for leaf in parameters(model))}"
+                    f"prior has the unknown path {path!r}. The model's parameters are: "
+                    f"{', '.join(leaf.path for leaf in parameters(model))}"
                 )
             if not isinstance(prior, Prior) or not prior._applies_to(leaves, path):
                 raise ValueError(

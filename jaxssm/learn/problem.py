@@ -89,7 +89,7 @@ class Problem(NamedTuple):
             freedom = freedom_of(model, frozen, variance_floor(*cast((extent.low, extent.high), precision.dtype)))
             log_prior = LogPrior.of(prior, model)
             if foreign:
-                log_prior = log_prior.replace(functions=tuple(map(_OnWrapped, log_prior.functions)))
+                log_prior = log_prior.replace(functions=tuple(_OnWrapped(function) for function in log_prior.functions))
             goal = cast(
                 Goal(freedom, log_prior, float(extent.values), float(tol), np.int32(min(max_iter, 2**31 - 1))),
                 precision.dtype,

@@ -129,7 +129,10 @@ class FitResult:
 
     def __repr__(self) -> str:
         notes = f", notes={list(self.notes)}" if self.notes else ""
-        return f"FitResult({type(self.model).__name__}, log_likelihood={self.log_likelihood:.4f}, status={self.status!r}, iterations={self.iterations}{notes})"
+        return (
+            f"FitResult({type(self.model).__name__}, log_likelihood={self.log_likelihood:.4f}, "
+            f"status={self.status!r}, iterations={self.iterations}{notes})"
+        )
 
     @functools.cached_property
     def _uncertainty(self) -> uncertainty.Uncertainty:

@@ -95,7 +95,7 @@ class Method:
         return int(np.max(search.passes))
 
 
-def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
+def select(condition: Array | bool, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(jnp.result_type(b)), chosen, other)
 
 

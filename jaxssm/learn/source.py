@@ -133,7 +133,8 @@ class Source:
                 total, sequences = part if total is None else add(total, part), sequences + len(bucket.members)
             if sequences != self._local_sequences:
                 raise ValueError(
-                    f"the stream gave {self._local_sequences} sequences on its first pass and then {sequences}. It must start afresh each time"
+                    f"the stream gave {self._local_sequences} sequences on its first pass and then "
+                    f"{sequences}. It must start afresh each time"
                 )
         return functools.reduce(add, self._from_each_process(total))
 
@@ -142,7 +143,7 @@ class Source:
         counts = np.array([len(bucket.members) for bucket in self.first])
         choice = rng.choice(len(counts), p=counts / counts.sum())
         size = -(-size // self._devices) * self._devices
-        rows = rng.choice(counts[choice], size, replace=size > counts[choice])
+        rows = rng.choice(int(counts[choice]), size, replace=bool(size > counts[choice]))
         return self.place(jax.tree.map(lambda leaf: leaf[rows], self.first[choice].batch)), counts.sum() / size
 
     def agree_on(self, tree: Any) -> Any:
@@ -166,9 +167,12 @@ class Source:
             np.frombuffer(b"".join(leaf.tobytes() for leaf in leaves), np.uint8)
         )
         return [
-            structure.unflatten(
-                message[end - leaf.nbytes : end].copy().view(leaf.dtype).reshape(leaf.shape)
-                for leaf, end in zip(leaves, ends, strict=True)
+            jax.tree.unflatten(
+                structure,
+                [
+                    message[end - leaf.nbytes : end].copy().view(leaf.dtype).reshape(leaf.shape)
+                    for leaf, end in zip(leaves, ends, strict=True)
+                ],
             )
             for message in messages
         ]

@@ -97,7 +97,7 @@ def from_clusters(template: Any, sample: Sample, key: Any) -> Any:
         )
         patience = 0 if np.mean(objectives > objectives.max() - SAME_PLACE) >= 0.5 else PATIENCE
         for _ in range(MOST_GENERATIONS):
-            probs = _rows(problem, [_state_probs(best, batch) for batch in problem.source.resident])
+            probs = _rows(problem, [_state_probs(best, batch) for batch in problem.source.resident or ()])
             if not patience or not np.isfinite(probs).all():
                 break
             rivals = _from_guesses(problem, problem.goal, [guesser.rearranged(probs) for _ in range(CANDIDATES)])

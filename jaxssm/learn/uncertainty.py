@@ -48,7 +48,8 @@ def estimate(problem: Problem, model: Any) -> Uncertainty:
         scale = np.where(on_edge, 0, 1 / np.where(stiffness > 0, stiffness, 1))
         sizes, directions = np.linalg.eigh(information * scale[:, None] * scale + np.diag(on_edge.astype(float)))
         directions *= scale[:, None]
-        # Along a ridge the curvature is as large as the gradient that remains. Newton steps tell a ridge from a weak peak.
+        # Along a ridge the curvature is as large as the gradient that remains. Newton steps tell a ridge from a weak
+        # peak.
         firm = sizes > 1e-3
         pull = directions[:, firm].T @ gradient / np.sqrt(sizes[firm])
         if firm.all() or not remaining or not 1e-3 * flat < np.linalg.norm(pull) < 1:

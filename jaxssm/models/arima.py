@@ -44,7 +44,8 @@ class ARIMA(Component):
             or not all(isinstance(n, int | np.integer) and n >= 0 for n in orders)
         ):
             raise ValueError(
-                f"order must be (p, d, q) and seasonal_order (P, D, Q, s), but they are {self.order} and {self.seasonal_order}"
+                "order must be (p, d, q) and seasonal_order (P, D, Q, s), "
+                f"but they are {self.order} and {self.seasonal_order}"
             )
         p, d, q, P, D, Q, period = orders
         if period < 2 and P + D + Q:

@@ -21,9 +21,11 @@ from jaxssm.core.sequences import Sequence, as_key, keys_for, make_buckets
 
 
 class OnlineState(Module):
-    """All that a filter remembers of the past. It is packed, because a compiled step pays for each array it returns."""
+    """All that a filter remembers of the past."""
 
-    _ledger: Any  # the number of steps, the log-likelihood, and the rounding error of its running sum
+    # The number of steps, the log-likelihood, and the rounding error of its running sum. They share one array because
+    # a compiled step pays for each that it returns.
+    _ledger: Any
     _shown: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -53,7 +55,9 @@ class Forecast(Result):
     mean: Any
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """(lower, upper): for each step and channel, the central range that holds the observation with this probability."""
+        """(lower, upper): for each step and channel, the central range that holds the observation with this
+        probability.
+        """
         if not 0 < level < 1:
             raise ValueError(f"level is {level}, but must be between 0 and 1, such as 0.95")
         lower, upper = self._quantiles(((1 - level) / 2, (1 + level) / 2))
@@ -126,7 +130,8 @@ class Model(Fittable):
         def future(data: Data, needs: Interface) -> tuple[Any]:
             if needs.steps is not None and data.longest + steps > needs.steps:
                 raise ValueError(
-                    f"the time-varying fields fit {needs.steps} steps, but y and its forecast have {data.longest + steps}. {TIME_RULE}"
+                    f"the time-varying fields fit {needs.steps} steps, "
+                    f"but y and its forecast have {data.longest + steps}. {TIME_RULE}"
                 )
             if (future_inputs is None) != (inputs is None):
                 raise ValueError("a forecast takes future_inputs if and only if it takes inputs")
@@ -205,15 +210,10 @@ def resuming(start: Any) -> Callable[[Data, Interface], tuple[Any]]:
         batch, count = state._ledger.shape[:-1], len(data.y)
         if batch not in ((), (count,)):
             raise ValueError(f"the state to resume from is for {batch[0]} sequences, but y has {count}")
-        if needs.steps is not None and data.lengths is None and not is_traced(state):
-            if (
-                end := np.max(
-                    state.steps + np.array([len(y) for y in data.y] if isinstance(data.y, list) else data.longest)
-                )
-            ) > needs.steps:
-                raise ValueError(
-                    f"the filter would reach step {end}, but the model's time-varying fields fit {needs.steps}"
-                )
+        if needs.steps is not None and not is_traced((state, data.lengths)):
+            end = np.max(state.steps + np.array([len(y) for y, _ in data.sequences()]))
+            if end > needs.steps:
+                raise ValueError(f"the filter would reach step {end}, but the time-varying fields fit {needs.steps}")
         if batch:
             return (state,)
         return (

@@ -111,7 +111,8 @@ class Regression(Component):
     def _inputs(self) -> int:
         if self.variance is not None and np.shape(self.variance) != (self.num_inputs,):
             raise ValueError(
-                f"variance has shape {np.shape(self.variance)}, but needs one entry for each of {self.num_inputs} inputs"
+                f"variance has shape {np.shape(self.variance)}, "
+                f"but needs one entry for each of {self.num_inputs} inputs"
             )
         return self.num_inputs
 

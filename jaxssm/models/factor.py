@@ -26,7 +26,9 @@ class DynamicFactor(LDS):
 
     @classmethod
     def of(cls, loadings: Any, ar: Any, noise: Any, mean: Any = None) -> Self:
-        """From `loadings` (m, r), the VAR's coefficients `ar` (r, lags × r), the `noise` variances (m,) and `mean` (m,)."""
+        """From `loadings` (m, r), the VAR's coefficients `ar` (r, lags × r), the `noise` variances (m,) and `mean`
+        (m,).
+        """
         loadings, ar = np.asarray(loadings, float), np.asarray(ar, float)
         if loadings.ndim != 2 or ar.ndim != 2 or len(ar) != loadings.shape[1] or ar.shape[1] % len(ar):
             raise ValueError(
@@ -51,7 +53,8 @@ class DynamicFactor(LDS):
         rows, _ = sample.rows()
         if not 1 <= num_factors <= min(rows.shape) or lags < 1:
             raise ValueError(
-                f"num_factors is {num_factors} and lags {lags}, but they must be from 1 to {min(rows.shape)}, and at least 1"
+                f"num_factors is {num_factors} and lags {lags}, but they must be from 1 to {min(rows.shape)}, "
+                "and at least 1"
             )
         mean, variance = column_moments(rows)
         standard, gaps = np.nan_to_num((rows - mean) / np.sqrt(variance)), np.isnan(rows)

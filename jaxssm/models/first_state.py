@@ -66,7 +66,7 @@ def resolve(mean: Any, cov: Any, transition: Array, noise: Array, offset: Any = 
 def fixed_entries(mean: Any, cov: Any, size: int) -> dict[str, np.ndarray]:
     """The entries that a diffuse start makes irrelevant."""
     diffuse = diffuse_mask(cov, size)
-    fixed = {} if mean is None else {"initial_mean": diffuse}
+    fixed: dict[str, Any] = {} if mean is None else {"initial_mean": diffuse}
     for leaf in parameters(cov, "initial_cov"):
         fixed[leaf.path] = [diffuse.all(), diffuse, diffuse[:, None] | diffuse][np.ndim(leaf.value)]
     return fixed
@@ -88,7 +88,7 @@ def runaway(model: Any, free: frozenset[str]) -> tuple[frozenset[str], frozenset
     emission = np.asarray(model.emission, float).reshape(-1, *model.emission.shape[-2:])[0]
     channels, size = emission.shape
 
-    def first(cov: Any, size: int) -> np.ndarray:
+    def first(cov: Any, size: int) -> Any:
         return covariance.full(cov, size).reshape(-1, size, size)[0]
 
     usual, now = (
@@ -100,7 +100,8 @@ def runaway(model: Any, free: frozenset[str]) -> tuple[frozenset[str], frozenset
     if not np.isfinite(now).all() or np.linalg.eigvals(np.linalg.solve(usual, now)).real.min() > RUNAWAY:
         return None
     note = (
-        "the likelihood has no maximum, because initial_cov and emission_cov can together make the first observation certain. "
+        "the likelihood has no maximum, "
+        "because initial_cov and emission_cov can together make the first observation certain. "
         "So the first state's distribution was fitted after the other parameters"
     )
     return own | (noise if rescalable else frozenset()), own | (free & {"initial_mean"}), note

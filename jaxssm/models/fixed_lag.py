@@ -30,7 +30,10 @@ class LagState(OnlineState):
 
 
 class FixedLag(Fittable):
-    """Estimate each state once `lag` more observations have arrived. A step costs as much as smoothing lag + 1 steps."""
+    """Estimate each state once `lag` more observations have arrived.
+
+    A step costs as much as smoothing lag + 1 steps.
+    """
 
     model: Model
     lag: int = static()

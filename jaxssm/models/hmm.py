@@ -57,7 +57,8 @@ class HMM(MarkovModel):
         Args:
             y: The data, as for any other method.
             num_states: K.
-            emission: A family's class; a list of them, as for `Product.pooled`; or an instance, whose structure is kept.
+            emission: A family's class; a list of them, as for `Product.pooled`; or an instance, whose structure is
+                kept.
             inputs: Inputs for the emission or the transitions.
             lengths: The real steps of each sequence in a padded batch.
             initial: `Stationary()`, or probabilities whose zeros are kept.

@@ -26,10 +26,10 @@ class LDS(LinearModel):
         z_t ~ N(transition z_{t−1} + transition_offset + transition_input u_t, transition_cov)
         y_t ~ N(emission z_t + emission_offset + emission_input u_t, emission_cov)
 
-    A covariance is a full matrix, a `Diagonal` or a `Spherical`. `initial_cov` may also be `Diffuse()` or `Stationary()`,
-    and then `initial_mean` may be None, for zero or the stationary mean. Any other field that is None is absent, and
-    stays absent in a fit. A field that varies in time has one more leading axis: T − 1 entries on the transition side,
-    where entry t carries t to t + 1, and T on the emission side. A fit takes such fields as given.
+    A covariance is a full matrix, a `Diagonal` or a `Spherical`. `initial_cov` may also be `Diffuse()` or
+    `Stationary()`, and then `initial_mean` may be None, for zero or the stationary mean. Any other field that is None
+    is absent, and stays absent in a fit. A field that varies in time has one more leading axis: T − 1 entries on the
+    transition side, where entry t carries t to t + 1, and T on the emission side. A fit takes such fields as given.
     """
 
     initial_mean: Any = param(Real(), "n")

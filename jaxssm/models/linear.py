@@ -23,7 +23,7 @@ class LinearModel(Model):
     """Subclasses say what their system is."""
 
     def _system(self, sequence: Sequence, first: Any = 0) -> tuple[System, Array]:
-        """The system for a sequence that begins at the model's step `first`, and the (1 or T, m) offset taken from y."""
+        """The system for a sequence that begins at step `first`, and the (1 or T, m) offset taken from y."""
         raise NotImplementedError
 
     def smooth(self, y: Any, inputs: Any = None, *, lengths: Any = None, parallel: bool | None = None) -> LDSSmoother:
@@ -54,7 +54,7 @@ class LinearModel(Model):
     def _filter(self, sequence: Sequence, start: LDSState | None = None) -> LDSFilter:
         found = kernels.infer(self._resumed(sequence, start)[0], "log_normalizers", "predicted", "filtered", "final")
         filtered, predicted = found["filtered"], found["predicted"]
-        state = LDSState.of(advanced(start, sequence.steps, found["log_likelihood"]), found["final"])
+        state = LDSState(advanced(start, sequence.steps, found["log_likelihood"]), found["final"])
         return LDSFilter(
             found["log_likelihood"],
             found["log_normalizers"],
@@ -112,9 +112,7 @@ class LinearModel(Model):
         state, is_wide = _prior(self)
         if is_traced(is_wide) or is_wide:
             return state
-        return LDSState.of(
-            state._ledger, Belief(*prediction.moments_of(state.belief)[:2])
-        )  # this makes each step cheaper
+        return LDSState(state._ledger, Belief(*prediction.moments_of(state.belief)[:2]))  # this makes each step cheaper
 
     def _typical_step(self) -> Sequence:
         needs, dtype = self._interface(), jax.tree.leaves(self)[0].dtype
@@ -125,14 +123,14 @@ class LinearModel(Model):
 
     def _step(self, sequence: Sequence, state: LDSState) -> LDSState:
         belief, log_likelihood = kernels.update(self._resumed(sequence, state)[0])
-        return LDSState.of(advanced(state, 1, log_likelihood), belief)
+        return LDSState(advanced(state, 1, log_likelihood), belief)
 
 
 @jax.jit
 def _prior(model: LinearModel) -> tuple[LDSState, Array]:
     system, _ = model._system(model._typical_step())
     split = conditioning.split_prior(system)
-    state = LDSState.of(jnp.zeros(3, system.y.dtype), Belief(split.initial_mean, split.initial_cov, split.wide))
+    state = LDSState(jnp.zeros(3, system.y.dtype), Belief(split.initial_mean, split.initial_cov, split.wide))
     return state, conditioning.has_wide_prior(system, ONLINE_HORIZON) | (system.diffuse is not None)
 
 

@@ -1,8 +1,10 @@
-"""What inference in a linear dynamical system returns. A state that the data has not yet determined has infinite variance."""
+"""What inference in a linear dynamical system returns.
+
+A state that the data has not yet determined has infinite variance.
+"""
 
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
@@ -10,28 +12,18 @@ from jaxssm.core.arrays import namespace
 from jaxssm.core.boundary import Precision
 from jaxssm.core.results import Result, per_step
 from jaxssm.kalman.prediction import moments_of
-from jaxssm.kalman.system import Belief
 from jaxssm.models.base import Forecast, OnlineState
 
 
 class LDSState(OnlineState):
-    """A Kalman filter's online state: the current `mean` and `cov`, `log_likelihood` so far, and the number of `steps`."""
+    """A Kalman filter's online state: its `mean` and `cov`, the `log_likelihood` so far, and the `steps` seen."""
 
-    _moments: Any  # the mean above the covariance
-    _wide: Any
+    belief: Any
     _shown: ClassVar[tuple[str, ...]] = ("mean",)
-
-    @classmethod
-    def of(cls, ledger: Any, belief: Belief) -> "LDSState":
-        return cls(ledger, jnp.concatenate([belief.mean[None], belief.cov]), belief.wide)
-
-    @property
-    def belief(self) -> Belief:
-        return Belief(self.mean, self._moments[..., 1:, :], self._wide)
 
     @property
     def mean(self) -> Any:
-        return self._moments[..., 0, :]
+        return self.belief.mean
 
     @property
     def cov(self) -> Any:

@@ -78,7 +78,10 @@ class MarkovModel(Model):
     def smooth(
         self, y: Any, inputs: Any = None, *, lengths: Any = None, pairs: bool = False, parallel: bool | None = None
     ) -> HMMSmoother:
-        """The state at each step given all the data. With `pairs`, also the joint probabilities of consecutive states."""
+        """The state at each step given all the data.
+
+        With `pairs`, also the joint probabilities of consecutive states.
+        """
         return run(type(self)._smooth, self, y, inputs, lengths, parallel=parallel, pairs=pairs)
 
     def viterbi(self, y: Any, inputs: Any = None, *, lengths: Any = None, parallel: bool | None = None) -> ViterbiPath:
@@ -86,7 +89,9 @@ class MarkovModel(Model):
         return run(type(self)._viterbi, self, y, inputs, lengths, parallel=parallel)
 
     def pseudo_residuals(self, y: Any, inputs: Any = None, *, lengths: Any = None) -> Residuals:
-        """Each value's quantile under its one-step forecast, on the standard normal scale; for counts, the mid-quantile."""
+        """Each value's quantile under its one-step forecast, on the standard normal scale; for counts, the mid-
+        quantile.
+        """
         return run(type(self)._pseudo_residuals, self, y, inputs, lengths)
 
     def forecast(

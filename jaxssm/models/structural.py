@@ -49,7 +49,7 @@ class Summary(NamedTuple):
     def differenced(self, polynomial: np.ndarray) -> tuple[float, float]:
         """The mean and variance of the series after a differencing filter."""
         values = np.concatenate(
-            [np.convolve(y, polynomial, "valid") for y in self.series if len(y) >= len(polynomial)] or [[]]
+            [np.convolve(y, polynomial, "valid") for y in self.series if len(y) >= len(polynomial)] or [np.empty(0)]
         )
         values = values[~np.isnan(values)]
         return (values.mean(), _spread(values, self.series)) if len(values) > 1 else (0.0, self.change)

@@ -77,7 +77,8 @@ class SwitchingAutoregression(MarkovModel):
         sizes = axis_sizes(self)
         if not sizes["p"] or sizes["K"] * self._substates > MOST_SUBSTATES:
             raise ValueError(
-                f"{sizes['K']} regimes and {sizes['p']} lags: there must be a lag, and regimes ** (lags + 1) at most {MOST_SUBSTATES}"
+                f"{sizes['K']} regimes and {sizes['p']} lags: there must be a lag, "
+                f"and regimes ** (lags + 1) at most {MOST_SUBSTATES}"
             )
         return Interface(channels=1, inputs=0)
 

@@ -114,8 +114,9 @@ class _Tracker(LinearModel):
 class ConstantVelocity(_Tracker):
     """A target whose acceleration is white noise. The state is its `dim` positions and then its velocities.
 
-    The first column of `inputs` is the time since the previous row; without inputs each step takes one unit of time. Any
-    further columns are known measurement variances, one for all axes or one for each, which add to `measurement_noise`.
+    The first column of `inputs` is the time since the previous row; without inputs each step takes one unit of time.
+    Any further columns are known measurement variances, one for all axes or one for each, which add to
+    `measurement_noise`.
 
     Args:
         process_noise: The spectral density of the acceleration. If None, `fit` starts it from the data.
