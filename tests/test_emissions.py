@@ -148,3 +148,14 @@ def test_known_states():
     assert model.smooth(y).probs[1, 1] == pytest.approx(1) and list(model.viterbi(y).states[[1, 3]]) == [1, 0]
     stepped, _ = em_step(model, np.array([[2, 0], [4, 0], [7, 1], [9, 1.0]]))
     close(stepped.emission.families[0].rate[:, 0], [3, 8])
+
+
+@pytest.mark.parametrize("dispersion", [19, 21, 1e6])
+def test_a_negative_binomial_near_the_poisson_limit(dispersion, dtype):
+    y, mean = np.arange(30, dtype=dtype), 9
+    expected = stats.nbinom.logpmf(np.arange(30), dispersion, dispersion / (dispersion + mean)).sum()
+    close(
+        HMM([1], [[1]], NegativeBinomial([mean], [dispersion])).log_likelihood(y),
+        expected,
+        1e-9 if dtype is np.float64 else 1e-5,
+    )

@@ -292,3 +292,11 @@ def test_nile_published_values():
 def test_co2_likelihood():
     model = LDS([316, 0], Diagonal([100, 1]), [[1, 1], [0, 1]], Diagonal([0.02, 0.01]), [[1, 0]], 0.07)
     assert model.log_likelihood(datasets.co2().values) == pytest.approx(-1481.813145, abs=1e-5)
+
+
+def test_a_stable_diffuse_state_stays_flat_through_a_long_gap(dtype):
+    model, y = LDS(0, Diffuse(), 0.5, 1, 1, 1), np.concatenate([np.full((40, 1), np.nan), Y]).astype(dtype)
+    late, early = model.filter(y), model.filter(Y)
+    assert np.isinf(late.cov[:40]).all()
+    close(late.mean[40:], early.mean, TOLERANCE[dtype])
+    close([late.log_likelihood, model.log_likelihood(y)], [early.log_likelihood + 40 * np.log(2)] * 2, TOLERANCE[dtype])

@@ -1,6 +1,7 @@
 """Fits on inputs where other libraries go wrong."""
 
 import dataclasses
+import pickle
 import warnings
 
 import jax
@@ -373,3 +374,31 @@ def test_progress_is_quiet_without_a_terminal(capsys):
     assert capsys.readouterr().err == ""
     fit(LOCAL_LEVEL, NILE, method="em", frozen=FIXED, progress=True)
     assert "objective" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("means", [[0, 3, 6], [0, 3, 0]])
+def test_a_left_to_right_start_follows_time(means):
+    y = np.repeat(means, [500, 1500, 4000]) + np.random.default_rng(0).normal(size=6000)
+    start = HMM.from_data(y, 3, initial=[1, 0, 0], transition=jaxssm.transitions.left_to_right(3))
+    close(start.emission.mean[:, 0], means, 0.05)
+
+
+def test_a_start_follows_known_states():
+    labels = np.where(np.abs(TWO_LEVELS - 2) > 4, TWO_LEVELS < 2, np.nan)
+    start = HMM.from_data(np.hstack([TWO_LEVELS, labels]), 2, [emissions.Gaussian, emissions.KnownState])
+    close(start.emission.families[0].mean[:, 0], [4, 0], 0.1)
+
+
+def test_endings_that_are_no_maximum_say_so():
+    for start, y, reason in (
+        (HMM([0.5, 0.5], np.full((2, 2), 0.5), unit_gaussian([1, 1])), TWO_LEVELS, "states 0 and 1 are identical"),
+        (LOCAL_LEVEL, NILE, "Freeze emission"),
+    ):
+        with pytest.warns(FitWarning):
+            result = fit(start, y, max_iter=50)
+        assert not result.converged and reason in result.notes[0]
+
+
+def test_a_result_survives_pickling():
+    result = fit(Level(), NILE)
+    assert pickle.loads(pickle.dumps(result)).summary() == result.summary()

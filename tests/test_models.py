@@ -218,3 +218,36 @@ def test_logistic_transitions_use_the_inputs_of_the_step_they_enter():
         np.array([0.5, 0.5]), odds / odds.sum(2, keepdims=True), stats.norm.logpdf(y[:, None], [0, 1])
     )
     close(HMM([0.5, 0.5], moves, unit_gaussian([0, 1])).smooth(y, inputs).probs, expected.probs)
+
+
+def test_an_arima_gets_a_mean_unless_something_else_sets_the_level():
+    y = 50 + ARIMA(ar=[0.7], variance=1).sample(0, 60)[1]
+    assert ARIMA(ar=[0.5], variance=1).from_data(y).mean == (ARIMA() + Seasonal(4)).from_data(y).arima.mean == y.mean()
+    assert (ARIMA() + Level()).from_data(y).arima.mean is None and ARIMA((1, 1, 0)).from_data(y).mean is None
+
+
+@pytest.mark.parametrize("period", [25, 60])
+def test_a_long_cycle_is_found(period):
+    rng = np.random.default_rng(1)
+    y = 2 * np.sin(2 * np.pi * np.arange(1000) / period) + 0.1 * rng.normal(size=1000).cumsum() + rng.normal(size=1000)
+    assert fit(Level() + Cycle(), y).model.cycle.period == pytest.approx(period, rel=0.05)
+
+
+def test_residuals_of_counts_with_their_own_totals_and_of_wound_angles():
+    family = emissions.Product([emissions.Multinomial([[0.3, 0.7]]), emissions.VonMises([3.0], [5.0])])
+    residuals = HMM([1], [[1]], family).pseudo_residuals([[6, 14, 4], [2, 3, 4 - 2 * np.pi]]).standardized
+    counts = stats.binom([20, 5], 0.3)
+    close(stats.norm.cdf(residuals[:, 0]), counts.cdf([6, 2]) - counts.pmf([6, 2]) / 2)
+    close(residuals[0, 2], residuals[1, 2])
+    turning = HMM([0.5, 0.5], np.full((2, 2), 0.5), emissions.VonMises([3, -3], [20, 20]))
+    close(np.abs(turning.forecast([3.0], 1).mean), [[np.pi]])
+
+
+def test_a_forecast_made_under_vmap_has_intervals():
+    model, batch = (
+        HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], unit_gaussian([0, 3])),
+        np.float32([[0, 1], [3, 4], [1, 1]]),
+    )
+    mapped = jax.vmap(lambda y: model.forecast(y, 2))(batch)
+    close(mapped.interval()[1][1], mapped[1].interval()[1], 1e-5)
+    close(mapped[1].interval()[1], model.forecast(batch[1], 2).interval()[1], 1e-4)

@@ -11,10 +11,26 @@ from jax.custom_derivatives import SymbolicZero
 Result = TypeVar("Result")
 
 
-def differentiate_as(plain: Callable[..., Result], tuned: Callable[..., Result]) -> Callable[..., Result]:
-    """`tuned`, with the derivatives of `plain`, which computes the same values without shortcuts."""
+def differentiate_as(
+    plain: Callable[..., Result], tuned: Callable[..., Result], *, tuned_value: bool = False
+) -> Callable[..., Result]:
+    """`tuned`, with the derivatives of `plain`, which computes the same values without shortcuts.
+
+    Beside a derivative the value comes from `plain` too, which has to compute it anyway, unless `tuned_value` is set.
+    """
     function = jax.custom_jvp(lambda *args: tuned(*args))
-    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+
+    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(primals)
+        moving = {index: tangent for index, tangent in enumerate(jax.tree.leaves(tangents)) if _moves(tangent)}
+
+        def of_moving(values: dict[int, Array]) -> Result:
+            return plain(*jax.tree.unflatten(structure, [values.get(index, leaf) for index, leaf in enumerate(leaves)]))
+
+        value, change = jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+        return function(*primals) if tuned_value else value, change
+
+    function.defjvp(rule, symbolic_zeros=True)
     return function
 
 

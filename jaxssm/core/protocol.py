@@ -7,7 +7,7 @@ from jax import Array
 from jaxssm.core.data import Interface
 from jaxssm.core.module import Module
 from jaxssm.core.sequences import Sequence
-from jaxssm.core.statistics import Statistic
+from jaxssm.core.statistics import Freedom, Statistic
 
 
 class Fittable(Module):
@@ -43,6 +43,10 @@ class Fittable(Module):
         """If a fit has run off to an infinite likelihood: the leaves to hold, those to fit last, and a note."""
         return None
 
+    def _no_maximum(self, freedom: Freedom) -> str | None:
+        """Why a fit that ends here has not found a maximum, whatever its gradient says."""
+        return None
+
     def _obstacle_to_em(self, free: frozenset[str]) -> str | None:
         return f"{type(self).__name__} has no EM"
 
@@ -55,12 +59,20 @@ class Fittable(Module):
         raise NotImplementedError
 
     def _regimes(self) -> int | None:
-        """The number of discrete states, if starts can come from clustering the steps. The next four then apply."""
+        """The number of discrete states, if starts can come from clustering the steps. The methods below then apply."""
         return None
 
     def _features(self, y: Any, inputs: Any) -> Any:
         """What to cluster: a NumPy array with a row for each step."""
         return y
+
+    def _arranged(self, labels: Any, y: Any, position: Any, rng: Any) -> Any:
+        """A guess at each step's state, renumbered to suit the model. `position` runs from 0 to 1 in each sequence."""
+        return labels
+
+    def _needs_whole_sequences(self) -> bool:
+        """Whether a piece from the middle of a sequence cannot stand in for a sequence."""
+        return False
 
     def _expectations_given(self, sequence: Sequence, weights: Array) -> list[Statistic]:
         """The statistics if each step were in each state with these probabilities."""

@@ -1,7 +1,7 @@
 """The base of what inference returns."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -20,8 +20,12 @@ class Result(Module):
     `result[i]` is one sequence's.
     """
 
-    _common: ClassVar[tuple[str, ...]] = ()  # fields that all sequences share
     _labels = None  # each sequence's pandas index and columns; not part of the pytree
+
+    @property
+    def _common(self) -> tuple[str, ...]:
+        """The fields that all sequences share."""
+        return ()
 
     @classmethod
     def _step_fields(cls) -> dict[str, int]:

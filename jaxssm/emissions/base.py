@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxssm.core.checks import axis_sizes
 from jaxssm.core.data import Fault
-from jaxssm.core.linalg import reduce_axis
+from jaxssm.core.linalg import dot, reduce_axis
 from jaxssm.core.module import Module, parameters
 from jaxssm.core.routes import route
 from jaxssm.core.statistics import Retained, Statistic, weighted_sum
@@ -110,6 +110,17 @@ class Emission(Module):
 
     def _discrete_channels(self, channels: int) -> np.ndarray:
         return np.full(channels, self.discrete)
+
+    def _mid_quantile(self, y: Array, given: Given) -> Array:
+        """(K, m): where an observed value lies in each state's distribution."""
+        return (self.cdf(y, given) + self.cdf(y - 1, given)) / 2 if self.discrete else self.cdf(y, given)
+
+    def _mixed(self, probs: Array, means: Array) -> Array:
+        """The mean of a mixture of the states."""
+        return dot(probs, means)
+
+    def _known_states(self, y: np.ndarray) -> np.ndarray:
+        return np.full(len(y), np.nan)
 
     def _faults(self, y: np.ndarray) -> list[Fault]:
         if (supported := self.supports(y)) is True:

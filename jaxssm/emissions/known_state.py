@@ -51,6 +51,9 @@ class KnownState(Emission):
     def pooled(cls, y: np.ndarray, inputs: Any, num_states: int) -> Self:
         return cls(num_states)
 
+    def _known_states(self, y: np.ndarray) -> np.ndarray:
+        return y[:, 0]
+
     @property
     def _exchangeable(self) -> bool:
         return False

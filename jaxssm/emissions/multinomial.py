@@ -52,10 +52,11 @@ class Multinomial(Emission):
         return self.trials * self.probs
 
     def cdf(self, y: Array, given: Given) -> Array:
-        count = jnp.floor(jnp.clip(y, 0, self.trials - 1))
-        return jnp.where(
-            y < 0, 0, jnp.where(y < self.trials, betainc(self.trials - count, count + 1, 1 - self.probs), 1)
-        )
+        return _binomial_cdf(y, self.trials, self.probs)
+
+    def _mid_quantile(self, y: Array, given: Given) -> Array:
+        probs = self.probs / jnp.where(jnp.isnan(y), 0, self.probs).sum(1, keepdims=True)
+        return (_binomial_cdf(y, jnp.nansum(y), probs) + _binomial_cdf(y - 1, jnp.nansum(y), probs)) / 2
 
     @classmethod
     def pooled(cls, y: np.ndarray, inputs: Any, num_states: int) -> Self:
@@ -69,3 +70,8 @@ class Multinomial(Emission):
         """The observed counts, their total, and each state's probability of the missing categories."""
         counts = jnp.where(jnp.isnan(y), 0, y)
         return counts, counts.sum(1, keepdims=True), dot(jnp.isnan(y).astype(y.dtype), self.probs.T)
+
+
+def _binomial_cdf(y: Array, trials: Any, probs: Array) -> Array:
+    count = jnp.floor(jnp.clip(y, 0, trials - 1))
+    return jnp.where(y < 0, 0, jnp.where(y < trials, betainc(trials - count, count + 1, 1 - probs), 1))

@@ -23,13 +23,11 @@ class NegativeBinomial(Emission):
 
     def log_density(self, y: Array, given: Given) -> Array:
         r = self.dispersion
-        return (
-            gammaln(y + r)
-            - gammaln(r)
-            - gammaln(y + 1)
-            - (y + r) * jnp.log1p(self.mean / r)
-            + y * jnp.log(self.mean / r)
-        )
+        # log Γ(y + r) − log Γ(r) − y log r, by Stirling's series where the difference would cancel
+        large = jnp.maximum(r, 20)
+        series = (y + large - 0.5) * jnp.log1p(y / large) - y + _stirling_error(y + large) - _stirling_error(large)
+        rising = jnp.where(r > 20, series, gammaln(y + r) - gammaln(r) - y * jnp.log(r))
+        return rising + y * jnp.log(self.mean) - gammaln(y + 1) - (y + r) * jnp.log1p(self.mean / r)
 
     def supports(self, y: Any) -> Any:
         return is_count(y)
@@ -54,3 +52,8 @@ class NegativeBinomial(Emission):
 
     def _features(self, y: np.ndarray, inputs: Any) -> np.ndarray:
         return np.sqrt(y)
+
+
+def _stirling_error(x: Array) -> Array:
+    inverse = 1 / x
+    return inverse / 12 - inverse**3 / 360 + inverse**5 / 1260 - inverse**7 / 1680

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core.derivatives import differentiate_as
 from jaxssm.core.linalg import (
     LOG_2PI,
     decorrelate,
@@ -47,9 +48,7 @@ def log_prob(normal: Normal) -> Array:
     general = partial(_dispatch, route().gaps, _expanded_log_prob, _residual_log_prob)
     if not _is_direct(normal):
         return general(normal)
-    direct = jax.custom_jvp(_direct_log_prob)
-    direct.defjvp(lambda primals, tangents: (direct(*primals), jax.jvp(general, primals, tangents)[1]))
-    return direct(normal)
+    return differentiate_as(general, _direct_log_prob, tuned_value=True)(normal)
 
 
 def _is_direct(normal: Normal) -> bool:

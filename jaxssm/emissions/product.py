@@ -1,5 +1,6 @@
 """Different families for different columns."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -42,7 +43,7 @@ class Product(Emission):
         return self.log_prob(*jax.tree.map(lambda leaf: leaf[None], (y, given)))[0]
 
     def log_prob(self, y: Array, given: Given) -> Array:
-        return sum(family.log_prob(*own) for family, *own in self._parts(y, given))  # type: ignore[return-value]
+        return functools.reduce(jnp.add, (family.log_prob(y, given) for family, y, given in self._parts(y, given)))
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
         parts = enumerate(self._parts(y, given))
@@ -62,14 +63,15 @@ class Product(Emission):
         return jnp.concatenate([family.expectation(given) for family, _, given in self._parts(None, given)], 1)
 
     def cdf(self, y: Array, given: Given) -> Array:
-        return jnp.concatenate([family.cdf(*own) for family, *own in self._parts(y, given)], 1)
+        return jnp.concatenate([family.cdf(y, given) for family, y, given in self._parts(y, given)], 1)
 
     @classmethod
     def pooled(cls, y: np.ndarray, inputs: Any, num_states: int, families: Any = ()) -> Self:
         """Each of `families` is a class for one column, (class, columns), (class, columns, options) or an instance."""
         built, start = [], 0
         for entry in families:
-            family, width, options = (*entry, {})[:3] if isinstance(entry, tuple) else (entry, 1, {})
+            given: Any = (*entry, {})[:3] if isinstance(entry, tuple) else (entry, 1, {})
+            family, width, options = given
             if not isinstance(family, Emission):
                 if start + width > y.shape[1]:
                     raise ValueError(f"the families take more than the {y.shape[1]} columns that y has")
@@ -112,6 +114,15 @@ class Product(Emission):
 
     def _discrete_channels(self, channels: int) -> np.ndarray:
         return np.concatenate([family._discrete_channels(family.channels or 1) for family in self.families])
+
+    def _mid_quantile(self, y: Array, given: Given) -> Array:
+        return jnp.concatenate([family._mid_quantile(y, given) for family, y, given in self._parts(y, given)], 1)
+
+    def _mixed(self, probs: Array, means: Array) -> Array:
+        return jnp.concatenate([family._mixed(probs, means[:, columns]) for family, columns in self._columns()])
+
+    def _known_states(self, y: np.ndarray) -> np.ndarray:
+        return np.fmax.reduce([family._known_states(y[:, columns]) for family, columns in self._columns()])
 
     def _faults(self, y: np.ndarray) -> list[Fault]:
         return [

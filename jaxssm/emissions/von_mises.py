@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import i0e, i1e
 
 from jaxssm.core.constraints import Positive, Real
-from jaxssm.core.linalg import LOG_2PI
+from jaxssm.core.linalg import LOG_2PI, dot
 from jaxssm.core.module import param
 from jaxssm.core.statistics import Keep
 from jaxssm.emissions.base import Given, tile
@@ -68,6 +68,12 @@ class VonMises(ExponentialFamily):
     def pooled(cls, y: np.ndarray, inputs: Any, num_states: int) -> Self:
         mean = np.arctan2(np.nansum(np.sin(y), 0), np.nansum(np.cos(y), 0))
         return cls(tile(mean, num_states), tile(np.ones_like(mean), num_states))
+
+    def _mid_quantile(self, y: Array, given: Given) -> Array:
+        return self.cdf(_wrap(y), given)
+
+    def _mixed(self, probs: Array, means: Array) -> Array:
+        return jnp.angle(dot(probs, i1e(self.concentration) / i0e(self.concentration) * jnp.exp(1j * means)))
 
     def _features(self, y: np.ndarray, inputs: Any) -> np.ndarray:
         return np.hstack([np.cos(y), np.sin(y)])

@@ -1,6 +1,7 @@
 """Run the forward and backward passes over a system, and assemble what was asked for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,7 +56,7 @@ def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
     kept = {f"{stage}_{moment}" for stage in stages for moment in ("mean", "cov")}
     trace = join(_forward(plan, system, segments.cut(plan, system), kept)[0], len(system.y))
     if system.wide is not None:
-        found = _in_each_lane(system, _integrate_filter, trace, system.wide, system.length)
+        found = _in_each_lane(system, partial(_integrate_filter, _resolver(system)), trace, system.wide, system.length)
     else:
         found = {stage: Moments(trace[f"{stage}_mean"][:, :, 0], trace[f"{stage}_cov"]) for stage in stages}
         found["log_normalizers"] = trace["log_normalizers"]
@@ -66,15 +67,17 @@ def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
     return found | {"log_likelihood": found["log_normalizers"].sum(0)}
 
 
-def _integrate_filter(trace: dict[str, Array], prior: WidePart, length: Array) -> dict[str, Any]:
+def _integrate_filter(
+    resolve: Callable[..., Any], trace: dict[str, Array], prior: WidePart, length: Array
+) -> dict[str, Any]:
     """At each step, integrate over the posterior that the steps so far give the wide part."""
     rows = trace["standardized"].reshape(len(trace["log_scale"]), -1, len(prior.flat) + 1)
-    mixing, flat, log_weight = wide.resolve(jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior)
+    mixing, flat, log_weight = resolve(jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior)
     found: dict[str, Any] = {"log_normalizers": trace["log_scale"] + log_weight[1:]}
     for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None))):
         if f"{stage}_mean" in trace:
             columns = linalg.dot(trace[f"{stage}_mean"], mixing[known])
-            found[stage], finite = wide.integrate(columns, trace[f"{stage}_cov"], flat[known], prior, mixing[known])
+            found[stage], finite = wide.integrate(columns, trace[f"{stage}_cov"], flat[known], prior)
     if "filtered" in found:
         (mean, _, unknown), finite, cov, flat = _last(
             (found["filtered"], finite, trace["filtered_cov"], flat[1:]), length
@@ -95,7 +98,7 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
 
     if system.wide is not None:
         rows = trace["standardized"].reshape(1, -1, *trace["standardized"].shape[4:])
-        resolved = _in_each_lane(system, wide.resolve, rows, system.wide)
+        resolved = _in_each_lane(system, _resolver(system), rows, system.wide)
         log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[0]
         for name in trace.keys() & {"innovation", "filtered_mean"}:
             columns = trace[name].reshape(-1, *resolved.mixing.shape[2:])
@@ -151,10 +154,19 @@ def _backward(
 
 
 def _integrate_smoother(given: dict[str, Any], resolved: wide.Resolved, prior: WidePart) -> dict[str, Any]:
-    smoothed, spread = wide.integrate(given["mean"], given["cov"], resolved.flat, prior, resolved.mixing)
+    smoothed, spread = wide.integrate(given["mean"], given["cov"], resolved.flat, prior)
     if given["cross_cov"] is None:
         return {"smoothed": smoothed}
     return {"smoothed": smoothed, "cross_cov": given["cross_cov"] + linalg.dot(jnp.roll(spread, -1, 0), spread.mT)}
+
+
+def _resolver(system: System) -> Callable[[Array, WidePart], wide.Resolved]:
+    """Only at a diffuse start is each column of the wide part one state's own."""
+    return (
+        wide.resolve
+        if system.diffuse is None
+        else lambda rows, prior: wide.resolve(rows, wide.as_observed(prior, rows))
+    )
 
 
 def _last(per_step: Any, length: Array) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import chex
 import jax.numpy as jnp
 from jax import Array
 
@@ -40,8 +41,11 @@ def update(system: System) -> tuple[Belief, Array]:
 
 
 def _mark_gaps(system: System) -> System:
-    active = before(system.length, len(system.y))[:, None]
-    seen = jnp.ones((1, system.y.shape[1]), bool) if route().gaps is False else ~(jnp.isnan(system.y) & active)
+    (steps, m), n, time = system.y.shape, len(system.initial_mean), {1, len(system.y)}
+    noise = (m,) if system.has_diagonal_noise else (m, m)
+    chex.assert_shape(list(system[1:7]), [(n, n), (time, n, n), (time, n, n), (time, n), (time, m, n), (time, *noise)])
+    active = before(system.length, steps)[:, None]
+    seen = jnp.ones((1, m), bool) if route().gaps is False else ~(jnp.isnan(system.y) & active)
     return system._replace(y=jnp.where(seen & active, system.y, 0), seen=seen)
 
 

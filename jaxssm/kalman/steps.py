@@ -65,15 +65,16 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
     cov = cov - matmul(transpose(gain.weights), cross)
     if careful:
         # Joseph's form, as a correction: C V equals Σ Kᵀ but for the digits that the subtraction lost.
-        error = matmul(design, cov) - matmul(noise, gain.unwhiten(gain.weights))
-        cov = symmetrize(cov - matmul(transpose(gain.weights), gain.whiten(error)))
+        cov = once(cov)
+        error = once(matmul(design, cov) - matmul(noise, gain.unwhiten(gain.weights)))
+        cov = once(symmetrize(cov - matmul(transpose(gain.weights), gain.whiten(error))))
     return cov, gain
 
 
 def condition_mean(mean: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:
     """μ + K (x − C μ), and the decorrelated innovation."""
     design, gain, y = x
-    innovation = gain.whiten(widen(y[:, None], mean.shape[1]) - matmul(design, mean))
+    innovation = once(gain.whiten(widen(y[:, None], mean.shape[1]) - matmul(design, mean)))
     return mean + matmul(transpose(gain.weights), innovation), innovation
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxssm.core.linalg import dot, einsum
+from jaxssm.core.linalg import dot, einsum, reciprocal
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.conditioning import column_scale
 from jaxssm.kalman.system import Moments, WidePart, rank_tolerance
@@ -99,13 +99,24 @@ def _(primals: tuple[Array, WidePart], tangents: tuple[Array, Any]) -> tuple[Res
     return resolved, Resolved(-dot(mixing[:, :, 1:], pull), no_change, log_weight)  # type: ignore[arg-type]
 
 
-def integrate(columns: Array, cov: Array, flat: Array, prior: WidePart, mixing: Array) -> tuple[Moments, Array]:
+def as_observed(prior: WidePart, rows: Array) -> WidePart:
+    """The prior with each diffuse state's scale widened to what these rows can see of it.
+
+    A stable state may shrink a long way before it is first observed. Rounding errors shrink with it, and it stays flat.
+    """
+    largest = lax.stop_gradient(rows[..., 1:] ** 2).max((0, 1))
+    return prior._replace(
+        scale=jnp.where(prior.flat, jnp.maximum(prior.scale, reciprocal(largest, largest > 0)), prior.scale)
+    )
+
+
+def integrate(columns: Array, cov: Array, flat: Array, prior: WidePart) -> tuple[Moments, Array]:
     """The moments of a state with mean columns @ (1, ε) and covariance `cov` given ε, and the finite columns.
 
-    `flat` and `mixing` are those of `Resolved`, for every step or for one.
+    `flat` is that of `Resolved`, for every step or for one.
     """
     spread = columns[:, :, 1:]
     finite = jnp.where(flat[:, None], 0, spread)
-    size = jax.vmap(column_scale, (0, None))(dot(prior.basis, mixing[:, 1:, 1:]), prior.scale)
+    size = jax.vmap(column_scale, (0, None))(spread, prior.scale)
     matters = flat[:, None] & (spread**2 * size[:, None] > rank_tolerance(cov.dtype) ** 2 * prior.scale[:, None])
     return Moments(columns[:, :, 0], cov + dot(finite, finite.mT), jnp.where(matters, spread, 0)), finite

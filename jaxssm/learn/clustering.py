@@ -1,6 +1,7 @@
 """Guesses at which state each step is in."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
@@ -31,7 +32,15 @@ class Guesser:
     their local averages, and the local size of their changes.
     """
 
-    def __init__(self, features: np.ndarray, num_states: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        features: np.ndarray,
+        num_states: int,
+        rng: np.random.Generator,
+        arrange: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        """`arrange` renumbers each guess."""
+        self._arrange = arrange
         values = _standardized(features)
         if values.shape[1] > MOST_FEATURES:
             values = values @ np.linalg.eigh(values.T @ values)[1][:, -MOST_FEATURES:]
@@ -40,7 +49,7 @@ class Guesser:
         self._states, self._rng, self._turns = num_states, rng, itertools.cycle(VIEWS)
 
     def afresh(self) -> np.ndarray:
-        return _k_means(self._next_view(), self._states, self._rng)
+        return self._arrange(_k_means(self._next_view(), self._states, self._rng))
 
     def rearranged(self, probs: np.ndarray) -> np.ndarray:
         """Dissolve one state of a fitted model into the others, and use it to split another in two.
@@ -56,7 +65,7 @@ class Guesser:
         ]
         if len(split):
             labels[split[_k_means(points[:, split], 2, self._rng) == 1]] = spare
-        return labels
+        return self._arrange(labels)
 
     def _next_view(self) -> np.ndarray:
         window, with_roughness = next(self._turns)

@@ -19,6 +19,8 @@ def freedom_of(model: Fittable, frozen: Any, floor: Any) -> Freedom:
     fixed = {leaf.path: np.full(leaf.value.shape, leaf.varies_in_time) for leaf in leaves}
     for path, mask in [*model._fixed().items(), *_as_masks(frozen, list(fixed))]:
         try:
+            if np.shape(mask) == fixed[path].shape[:1] and np.size(mask) == fixed[path].size:  # no channel axis
+                mask = np.reshape(mask, fixed[path].shape)
             fixed[path] = fixed[path] | np.broadcast_to(mask, fixed[path].shape)
         except ValueError:
             raise ValueError(

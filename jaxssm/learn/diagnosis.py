@@ -59,23 +59,23 @@ def collapsed(model: Any, freedom: Freedom) -> list[tuple[Any, np.ndarray]]:
 
 
 def best_start(search: Search, freedom: Freedom) -> int:
-    """The highest objective.
-
-    A state that has collapsed onto a point can make it as high as it likes, so that comes last.
-    """
-    objective, degenerate = (
-        np.nan_to_num(search.objective, nan=-np.inf, neginf=-np.inf),
-        np.zeros(len(search.objective)),
-    )
+    """The highest objective. A degenerate model can make it as high as it likes, so those come last."""
+    objective = np.nan_to_num(search.objective, nan=-np.inf, neginf=-np.inf)
+    models = (jax.tree.map(lambda leaf, start=start: leaf[start], search.model) for start in range(len(objective)))
+    degenerate = np.array([model._runaway(frozenset(freedom.masks)) is not None for model in models])
     for leaf, mask in collapsed(search.model, freedom):
         if leaf.spec.dims[:1] == ("K",):
-            degenerate += mask.reshape(len(mask), -1).any(1)
+            degenerate |= mask.reshape(len(mask), -1).any(1)
     return int(np.lexsort((-objective, degenerate, objective == -np.inf))[0])
 
 
 def notes(problem: Problem, model: Any) -> list[str]:
     """Degeneracies in a fitted model."""
-    found, extent = [], problem.source.extent
+    extent = problem.source.extent
+    unseen = np.flatnonzero(np.isnan(extent.low)) if model._interface().channels else []
+    found = [
+        f"channel {channel} is never observed, so the data says nothing about its parameters" for channel in unseen
+    ]
     if model._regimes() is not None:
         occupancy = problem.total(_occupancy, model)
         found += [

@@ -22,7 +22,7 @@ from jaxssm.learn.search import Method, Search, Status
 
 REASONS = {
     Status.MAX_ITER: "it reached max_iter. Raise that, or fit again from result.model",
-    Status.STALLED: "it stopped making progress short of a maximum",
+    Status.STALLED: "it stopped short of a maximum. There is none if the model can predict some of the data exactly",
     Status.INTERRUPTED: "it was interrupted. The result holds the best model so far",
 }
 
@@ -97,6 +97,8 @@ def fit(
         search = outcome.search
         status = Status(search.status)
         faults = [] if status == Status.INTERRUPTED else diagnosis.notes(problem, search.model)
+        if reason := search.model._no_maximum(problem.goal.freedom):
+            faults, status = [reason, *faults], Status.STALLED if status == Status.CONVERGED else status
         result = FitResult(
             model=problem.deliver(search.model),
             log_likelihood=float(search.log_likelihood),

@@ -123,7 +123,10 @@ def _without_runaway(
     run.restore(first, outcome.history)
     second = _search(run, [LBFGS()], None, progress)
     sound = second.search.status == Status.CONVERGED and not second.search.model._runaway(free)
-    return outcome._replace(search=second.search, history=second.history) if sound else outcome
+    if not sound:
+        return outcome
+    endings = np.where(outcome.endings == first.log_likelihood, second.search.log_likelihood, outcome.endings)
+    return Outcome(second.search, second.history, endings, outcome.notes)
 
 
 def _with_only(problem: Problem, paths: frozenset[str]) -> Problem:

@@ -122,7 +122,8 @@ class Problem(NamedTuple):
 
     def deliver(self, model: Any) -> Any:
         """A model, or something shaped like one, as the caller should get it."""
-        model = jax.tree.map(np.array if self.source.precision.on_host else jnp.asarray, to_numpy(model))
+        model = jax.tree.map(np.array, model)
+        model = model if self.source.precision.on_host else jax.tree.map(jnp.asarray, model)
         return model.model if isinstance(model, Foreign) else model
 
 

@@ -110,7 +110,15 @@ class Source:
         self.extent = functools.reduce(Extent.merge, self._from_each_process(extent))
         if not self.extent.values:
             raise ValueError("there is no data: every value of y is missing")
-        self.resident = None if self._stream is not None else tuple(self.place(bucket.batch) for bucket in self.first)
+
+    @functools.cached_property
+    def resident(self) -> tuple[Sequence, ...] | None:
+        """All the batches on their devices, unless they are a stream."""
+        return None if self._stream is not None else tuple(self.place(bucket.batch) for bucket in self.first)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Device arrays would be unpickled in JAX's default precision, so they are placed afresh."""
+        return {name: value for name, value in self.__dict__.items() if name != "resident"}
 
     def buckets(self) -> Iterator[Bucket]:
         if self._stream is None:

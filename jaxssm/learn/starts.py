@@ -1,6 +1,7 @@
 """Starting models: from clusterings of the data, or scattered about a given model."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from jaxssm.learn.search import Goal, Search, add, batch_total
 from jaxssm.learn.source import first_data
 
 SAMPLE_STEPS = 8192
+STEPS_PER_STATE = 512
 WINDOW = 256  # steps in each piece of a sample of long data
 CANDIDATES = 8
 SIFTING_ITERATIONS = 12
@@ -40,24 +42,27 @@ class Sample(NamedTuple):
     sequences: list[tuple[np.ndarray, Any]]
 
     @classmethod
-    def of(cls, y: Any, inputs: Any, lengths: Any, steps: int = SAMPLE_STEPS) -> "Sample":
+    def of(cls, y: Any, inputs: Any, lengths: Any) -> "Sample":
         data = first_data(y, inputs, lengths, Interface())
         make_buckets(data, Interface())
-        return cls.within(data, steps)
+        return cls.within(data, SAMPLE_STEPS, WINDOW)
 
     @classmethod
-    def within(cls, data: Data, steps: int = SAMPLE_STEPS) -> "Sample":
+    def for_states(cls, data: Data, model: Any) -> "Sample":
+        steps = STEPS_PER_STATE * max(model._regimes(), 4)
+        return cls.within(data, steps, data.longest if model._needs_whole_sequences() else WINDOW)
+
+    @classmethod
+    def within(cls, data: Data, steps: int, window: int) -> "Sample":
         sequences = data._replace(y=to_numpy(data.y), inputs=to_numpy(data.inputs)).sequences()
         if (total := sum(len(y) for y, _ in sequences)) > steps:
-            pieces = [(number, start) for number, (y, _) in enumerate(sequences) for start in range(0, len(y), WINDOW)]
-            chosen = [
-                pieces[i]
-                for i in np.unique(np.linspace(0, len(pieces) - 1, -(-len(pieces) * steps // total)).astype(int))
+            pieces = [
+                (number, slice(start, start + window))
+                for number, (y, _) in enumerate(sequences)
+                for start in range(0, len(y), window)
             ]
-            sample = [
-                jax.tree.map(lambda rows, start=start: rows[start : start + WINDOW], sequences[number])
-                for number, start in chosen
-            ]
+            chosen = [pieces[i] for i in np.linspace(0, len(pieces) - 1, -(-len(pieces) * steps // total)).astype(int)]
+            sample = [jax.tree.map(operator.itemgetter(rows), sequences[number]) for number, rows in chosen]
             if not all(np.isnan(y).all() for y, _ in sample):
                 sequences = sample
         if all(np.isnan(y).all() for y, _ in sequences):
@@ -83,13 +88,13 @@ def generator(key: Any) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
-def from_clusters(template: Any, sample: Sample, key: Any) -> Any:
+def from_clusters(template: Any, data: Data, key: Any) -> Any:
     """The best start for a model with discrete states. The template gives the structure.
 
     Unless most guesses lead to the same place, further generations rearrange the best one's states while that helps.
     """
-    make_buckets(sample.data, template._interface())
-    problem = sample.problem(template, max_iter=SIFTING_ITERATIONS, tol=SAME_PLACE / 10)
+    make_buckets(data, template._interface())
+    problem = Sample.for_states(data, template).problem(template, max_iter=SIFTING_ITERATIONS, tol=SAME_PLACE / 10)
     with problem.scope():
         guesser = _guesser(problem, generator(key))
         best, objectives = _best_after_em(
@@ -121,7 +126,7 @@ def with_restarts(problem: Problem, count: int, rng: np.random.Generator) -> Any
     """The problem's own start and `count` others, stacked. They differ in the free entries only."""
     model = problem.model
     if model._regimes() is not None and model._obstacle_to_em(frozenset()) is None and model._interface().steps is None:
-        small = Sample.within(problem.data).problem(model)
+        small = Sample.for_states(problem.data, model).problem(model)
         with small.scope():
             guesser = _guesser(small, rng)
             others = _from_guesses(small, problem.goal, [guesser.afresh() for _ in range(count)])
@@ -165,10 +170,14 @@ def _rows(problem: Problem, per_batch: list[Any]) -> np.ndarray:
 
 
 def _guesser(problem: Problem, rng: np.random.Generator) -> clustering.Guesser:
-    y, inputs = jax.tree.map(
-        lambda *parts: _rows(problem, list(parts)), *(bucket.batch[:2] for bucket in problem.source.first)
+    model, batches = problem.model, [bucket.batch[:2] for bucket in problem.source.first]
+    y, inputs = jax.tree.map(lambda *parts: _rows(problem, list(parts)), *batches)
+    position = _rows(
+        problem, [np.arange(mask.shape[1]) / np.maximum(mask.sum(1, keepdims=True), 1) for mask in _masks(problem)]
     )
-    return clustering.Guesser(problem.model._features(y, inputs), problem.model._regimes(), rng)
+    return clustering.Guesser(
+        model._features(y, inputs), model._regimes(), rng, lambda labels: model._arranged(labels, y, position, rng)
+    )
 
 
 def _from_guesses(problem: Problem, goal: Goal, guesses: list[np.ndarray]) -> Any:

@@ -19,6 +19,7 @@ class ARIMA(Component):
 
     A fit keeps it stationary and invertible. The differences are part of the state and start diffuse, so gaps may be
     anywhere. `fit` gives it a `mean` if there is no differencing, level or trend to do that job.
+    To hold it at zero, pass `mean=0` and freeze it.
 
     Args:
         order: (p, d, q).
@@ -71,6 +72,10 @@ class ARIMA(Component):
             name for name, size in (self._sizes() | {"variance": 1}).items() if size and getattr(self, name) is None
         ]
 
+    @property
+    def _sets_level(self) -> bool:
+        return self.mean is not None or len(self._differencing()) > 1
+
     def _differencing(self) -> np.ndarray:
         _, seasonal, _, period = self.seasonal_order
         factors = [[1, -1]] * self.order[1] + [[1, *[0] * (period - 1), -1]] * seasonal
@@ -118,5 +123,5 @@ class ARIMA(Component):
         return (
             guesses
             | {"variance": variance if data.alone else data.change / 3}
-            | ({"mean": mean} if data.alone and len(polynomial) == 1 else {})
+            | ({"mean": mean} if data.needs_mean else {})
         )

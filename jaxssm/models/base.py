@@ -14,6 +14,7 @@ from jaxssm.core.arrays import as_floats, cast, is_traced, namespace
 from jaxssm.core.boundary import Precision, check, run
 from jaxssm.core.checks import TIME_RULE, poison
 from jaxssm.core.data import Data, Interface, read, read_inputs
+from jaxssm.core.linalg import once
 from jaxssm.core.module import Module, describe
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result, Values
@@ -43,7 +44,7 @@ class OnlineState(Module):
 def advanced(state: OnlineState | None, steps: Any, log_likelihood: Array) -> Array:
     """The ledger after some more steps. The sum is Kahan's, so that a million float32 steps lose nothing."""
     seen, before, error = (0, 0, 0) if state is None else state._ledger
-    term = log_likelihood - error
+    term = once(log_likelihood) - error
     total = before + term
     return jnp.stack(
         [jnp.asarray(seen + steps, total.dtype), total, jnp.where(jnp.isfinite(total), (total - before) - term, 0)]

@@ -1,7 +1,7 @@
 """Parts of a structural time series model. They add up with `+`, and each is a model by itself too."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ class Level(Component):
     """A random walk, with a diffuse start."""
 
     variance: Any = param(VARIANCE, "", default=None)
+    _sets_level: ClassVar[bool] = True
 
     def _block(self, inputs: Any) -> Block:
         return Block(np.eye(1), self.variance[None], np.ones(1))
@@ -33,6 +34,7 @@ class Trend(Component):
 
     level_variance: Any = param(VARIANCE, "", default=None)
     slope_variance: Any = param(VARIANCE, "", default=None)
+    _sets_level: ClassVar[bool] = True
 
     def _block(self, inputs: Any) -> Block:
         return Block(np.triu(np.ones((2, 2))), jnp.stack([self.level_variance, self.slope_variance]), np.eye(2)[0])
@@ -98,7 +100,9 @@ class Cycle(Component):
         )
 
     def _guesses(self, data: Summary) -> dict[str, float]:
-        return {"period": data.strongest_period(), "damping": 0.9, "variance": data.change / 4}
+        period, spread = data.strongest_cycle()
+        damping = 0.7 ** (1 / float(period if self.period is None else self.period))  # most of it outlasts one turn
+        return {"period": period, "damping": damping, "variance": spread * (1 - damping**2)}
 
 
 class Regression(Component):

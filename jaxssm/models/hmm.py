@@ -5,17 +5,18 @@ from typing import Any, Self
 
 import numpy as np
 from jax import Array
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
-from jaxssm.core.arrays import to_numpy
+from jaxssm.core.arrays import first_true, to_numpy
 from jaxssm.core.checks import axis_sizes
 from jaxssm.core.constraints import Simplex
 from jaxssm.core.covariance import Stationary
 from jaxssm.core.data import Fault, Interface, shared_inputs
 from jaxssm.core.linalg import dot, safe_log
-from jaxssm.core.module import param, parameters, with_values
+from jaxssm.core.module import Parameter, param, parameters, with_values
 from jaxssm.core.sequences import Sequence
-from jaxssm.core.statistics import Counts, Retained, Statistic, Sums, weighted_sum
+from jaxssm.core.statistics import Counts, Freedom, Retained, Statistic, Sums, weighted_sum
 from jaxssm.emissions import Emission, Gaussian, Product
 from jaxssm.emissions.base import width_of
 from jaxssm.hmm import results
@@ -68,9 +69,15 @@ class HMM(MarkovModel):
         """
         if not isinstance(num_states, int | np.integer) or num_states < 1:
             raise ValueError(f"num_states is {num_states!r}, but must be a whole number of at least 1")
-        sample = starts.Sample.of(y, inputs, lengths, steps=max(2048, 512 * num_states))
+        sample = starts.Sample.of(y, inputs, lengths)
         if isinstance(emission, list | tuple):
+            if options:
+                raise ValueError(
+                    f"with a list of families, give {list(options)} to one of them as (class, columns, options)"
+                )
             emission, options = Product, {"families": emission}
+        if not hasattr(emission, "pooled"):
+            raise ValueError(f"emission is {emission!r}, but must be a family such as jaxssm.emissions.Poisson")
         if not isinstance(emission, Emission):
             emission = emission.pooled(*sample.rows(everything=True), num_states, **options)
         sticky = banded(num_states, num_states, num_states, stay=0.5 + 0.5 / num_states)
@@ -78,7 +85,7 @@ class HMM(MarkovModel):
             transition = Logistic.from_matrix(sticky, width_of(sample.rows()[1], Logistic))
         uniform = np.full(num_states, 1 / num_states)
         template = cls(uniform if initial is None else initial, sticky if transition is None else transition, emission)
-        return starts.from_clusters(template, sample, key)
+        return starts.from_clusters(template, sample.data, key)
 
     @property
     def num_states(self) -> int:
@@ -165,15 +172,53 @@ class HMM(MarkovModel):
     def _features(self, y: Any, inputs: Any) -> Any:
         return self.emission._features(y, inputs)
 
+    def _needs_whole_sequences(self) -> bool:
+        return any(
+            isinstance(field, np.ndarray | jax.Array) and not np.all(field) for field in (self.initial, self.transition)
+        )
+
+    def _arranged(
+        self, labels: np.ndarray, y: np.ndarray, position: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Number the states in time for a left-to-right chain, and otherwise by level. Known states overrule both."""
+        count, known = self.num_states, self.emission._known_states(y)
+        in_time = np.ndim(self.transition) == 2 and count > 1 and not np.tril(self.transition, -1).any()
+        if in_time and rng.random() < 0.5:  # the same level may come twice
+            labels = np.searchsorted(np.cumsum(rng.dirichlet(np.full(count, 4)))[:-1], position)
+        level = np.bincount(labels, position if in_time else np.nan_to_num(y[:, 0]), count) / (
+            np.bincount(labels, None, count) + 1e-9
+        )
+        labels, labelled = np.argsort(np.argsort(level))[labels], ~np.isnan(known)
+        if not labelled.any():
+            return labels
+        agreement = np.zeros((count, count))
+        np.add.at(agreement, (labels[labelled], known[labelled].astype(int)), 1)
+        return np.where(
+            labelled, np.nan_to_num(known), linear_sum_assignment(agreement + 0.1 * np.eye(count), True)[1][labels]
+        ).astype(int)
+
+    def _by_state_leaves(self) -> list[Parameter]:
+        leaves = parameters(to_numpy(self.emission))
+        leaves = [leaf for leaf in leaves if not (leaf.spec and leaf.spec.dims) or leaf.spec.dims[0] == "K"]
+        return [leaf for leaf in leaves if np.shape(leaf.value)[:1] == (self.num_states,)]
+
+    def _no_maximum(self, freedom: Freedom) -> str | None:
+        leaves = self._by_state_leaves()
+        if not any(freedom.within(f"emission.{leaf.path}") for leaf in leaves):
+            return None
+        rows = np.hstack([leaf.value.reshape(self.num_states, -1) for leaf in leaves])
+        same = np.triu(np.isclose(rows[:, None], rows, rtol=1e3 * np.finfo(rows.dtype).eps, atol=0).all(2), 1)
+        if same.any() and self.emission._exchangeable:
+            return "states {} and {} are identical, and no gradient can part them. Start from HMM.from_data".format(
+                *first_true(same)
+            )
+        return None
+
     def _ordered(self) -> Self:
         """States sorted by their mean or bias, or in a family that has neither, by its first parameter."""
         if not self.emission._exchangeable:
             return self
-        emission = to_numpy(self.emission)
-        by_state = [
-            leaf for leaf in parameters(emission) if not (leaf.spec and leaf.spec.dims) or leaf.spec.dims[0] == "K"
-        ]
-        by_state = [leaf for leaf in by_state if np.shape(leaf.value)[:1] == (self.num_states,)]
+        emission, by_state = to_numpy(self.emission), self._by_state_leaves()
         levels = [leaf for leaf in by_state if leaf.path.rsplit(".")[-1] in ("mean", "bias")]
         keys = np.hstack(
             [leaf.value.reshape(self.num_states, -1) for leaf in levels + by_state] or [np.zeros((self.num_states, 1))]

@@ -13,7 +13,7 @@ from jaxssm.core.data import Interface
 from jaxssm.core.linalg import apply
 from jaxssm.core.module import param
 from jaxssm.core.sequences import Sequence, window
-from jaxssm.core.statistics import Statistic
+from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.kalman.system import System
 from jaxssm.models import first_state, lds_em, subspace
 from jaxssm.models.linear import LinearModel
@@ -110,6 +110,15 @@ class LDS(LinearModel):
 
     def _runaway(self, free: frozenset[str]) -> tuple[frozenset[str], frozenset[str], str] | None:
         return first_state.runaway(self, free)
+
+    def _no_maximum(self, freedom: Freedom) -> str | None:
+        scalable = "emission" in freedom.masks.keys() - freedom.entrywise and freedom.within("transition_cov")
+        if scalable and isinstance(self.initial_cov, covariance.Diffuse):
+            return (
+                "a diffuse likelihood grows without bound as the states are scaled up. "
+                "Freeze emission to fix their scale"
+            )
+        return None
 
     def _obstacle_to_em(self, free: frozenset[str]) -> str | None:
         return lds_em.obstacle(self, free)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +99,7 @@ class MarkovModel(Model):
         self, y: Any, steps: int, inputs: Any = None, future_inputs: Any = None, *, lengths: Any = None
     ) -> HMMForecast:
         forecast = super().forecast(y, steps, inputs, future_inputs, lengths=lengths)
-        return forecast._with({"_model": self}, forecast._labels)
+        return forecast._with({"_model": self, "_mapped": np.zeros(())}, forecast._labels)
 
     forecast.__doc__ = Model.forecast.__doc__
 
@@ -134,6 +135,12 @@ class MarkovModel(Model):
 
     def _chain(self, sequence: Sequence, start: HMMState | None = None) -> Chain:
         log_emission = self.emission.log_prob(sequence.y, self._given(sequence, start)).astype(sequence.y.dtype)
+        chex.assert_shape(
+            log_emission,
+            (len(sequence.y), self.emission.num_states),
+            exception_type=ValueError,
+            custom_message="The emission's log_density must have the state axis first",
+        )
         if start is None:
             return Chain(
                 self._first_probs(sequence), self._transitions(sequence), log_emission, jnp.asarray(sequence.steps)
@@ -188,14 +195,9 @@ class MarkovModel(Model):
 
     def _pseudo_residuals(self, sequence: Sequence) -> Residuals:
         found, given = kernels.infer(self._chain(sequence), "predicted"), self._given(sequence)
-        below = sequence.y - self.emission._discrete_channels(sequence.y.shape[1])
-        upper, lower = (jax.vmap(self.emission.cdf)(y, given) for y in (sequence.y, below))
-        quantile = (found.predicted[:, :, None] * (upper + lower)).sum(1) / 2
+        quantile = (found.predicted[:, :, None] * jax.vmap(self.emission._mid_quantile)(sequence.y, given)).sum(1)
         eps = jnp.finfo(quantile.dtype).eps
-        scored = ~jnp.isnan(sequence.y) & (
-            True if given.history is None else ~jnp.isnan(given.history).any((1, 2))[:, None]
-        )
-        residuals = jnp.where(scored, ndtri(jnp.clip(quantile, eps**2, 1 - eps)), jnp.nan)
+        residuals = jnp.where(jnp.isnan(sequence.y), jnp.nan, ndtri(jnp.clip(quantile, eps**2, 1 - eps)))
         return Residuals(found.log_likelihood, jnp.where(sequence.active[:, None], residuals, 0))
 
     def _sample(self, key: Array, blank: Sequence, start: HMMState | None = None) -> tuple[Array, Array]:

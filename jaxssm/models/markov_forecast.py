@@ -1,7 +1,7 @@
 """Forecasts from an HMM. Each future observation is a mixture over the states."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,13 +33,21 @@ class HMMForecast(Forecast):
     _state: Any
     _future: Any
     _model: Any = None
-    _common: ClassVar[tuple[str, ...]] = ("_model",)
+    _mapped: Any = None  # a scalar, which gains an axis if the caller's `vmap` gives the model one
+
+    @property
+    def _common(self) -> tuple[str, ...]:
+        return () if np.ndim(self._mapped) else ("_model", "_mapped")
 
     def _quantiles(self, probabilities: tuple[float, float]) -> Any:
         precision = Precision.of_tree(self.mean)
         with precision.scope():
             model, probabilities = cast((self._model, np.array(probabilities)), precision.dtype)
-            function = _quantiles if self._batch_size is None else jax.vmap(_quantiles, (None, None, 0, 0), 1)
+            function = (
+                _quantiles
+                if self._batch_size is None
+                else jax.vmap(_quantiles, (None if self._common else 0, None, 0, 0), 1)
+            )
             return precision.deliver(function(model, probabilities, self._state, self._future))
 
     def _steps_seen(self) -> int:
@@ -72,7 +80,7 @@ def expectations(model: Any, state: Any, future: Sequence) -> tuple[Array, Array
                 jnp.arange(len(probs)), history
             )
             history = jnp.concatenate([means[:, None], history[:, :-1]], 1)
-        return (probs, history), (probs, dot(probs, means))
+        return (probs, history), (probs, emission._mixed(probs, means))
 
     probs = jnp.exp(state.log_probs.ravel())
     history = None if state.history is None else jnp.broadcast_to(state.history, (len(probs), *state.history.shape))

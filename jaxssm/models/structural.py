@@ -40,6 +40,7 @@ class Summary(NamedTuple):
 
     series: list[np.ndarray]
     alone: bool  # whether the component has the data to itself
+    needs_mean: bool
 
     @property
     def change(self) -> float:
@@ -54,13 +55,17 @@ class Summary(NamedTuple):
         values = values[~np.isnan(values)]
         return (values.mean(), _spread(values, self.series)) if len(values) > 1 else (0.0, self.change)
 
-    def strongest_period(self) -> float:
-        changes = np.diff(max(self.series, key=len))
-        if np.isfinite(changes).sum() < 8:
-            return 8.0
-        power = np.abs(np.fft.rfft(np.nan_to_num(changes - np.nanmean(changes)))) ** 2
-        peak = 2 + np.argmax((np.convolve(power, [1, 2, 1], "same") / np.maximum(np.arange(len(power)), 1))[2:-1])
-        return max(len(changes) / peak, 2.5)
+    def strongest_cycle(self) -> tuple[float, float]:
+        """The period and variance of the oscillation that stands out most from a random walk plus noise."""
+        y = max(self.series, key=len)
+        time, seen = np.arange(len(y)), ~np.isnan(y)
+        if seen.sum() < 8:
+            return 8.0, self.change
+        changes = np.diff(np.interp(time, time[seen], y[seen]))
+        power = np.convolve(np.abs(np.fft.rfft(changes - changes.mean())) ** 2, np.ones(3), "same")
+        peak = 2 + np.argmax((power / np.maximum(np.arange(len(power)), 1))[2:-1])
+        gain = 4 * np.sin(np.pi * peak / len(changes)) ** 2  # of differencing, at that frequency
+        return max(len(changes) / peak, 2.5), 2 * power[peak] / len(changes) ** 2 / gain or self.change
 
 
 def _spread(values: np.ndarray, series: list[np.ndarray]) -> float:
@@ -90,6 +95,10 @@ class Component(LinearModel):
     def _inputs(self) -> int:
         return 0
 
+    @property
+    def _sets_level(self) -> bool:
+        return False
+
     def _parts(self) -> dict[str, "Component"]:
         return _named([self])
 
@@ -105,10 +114,9 @@ class Component(LinearModel):
         series, parts = [np.asarray(y, float)[:, 0] for y, _ in data.sequences()], self._parts()
         if all(np.isnan(y).all() for y in series):
             raise ValueError("there is no data: every value of y is missing")
-        summary = Summary(series, alone=all(part._has_own_noise or part._inputs for part in parts.values()))
         for name, part in parts.items():
-            if part._unset():
-                guesses = part._guesses(summary)
+            if part._unset() or name == self._lacks_mean():
+                guesses = part._guesses(Summary(series, alone=len(parts) == 1, needs_mean=name == self._lacks_mean()))
                 part = Noise() if isinstance(part, _DefaultNoise) else part
                 parts[name] = part.replace(
                     **{field: guesses[field] for field in guesses if getattr(part, field) is None}
@@ -121,7 +129,14 @@ class Component(LinearModel):
 
     def _started(self, y: Any, inputs: Any, lengths: Any) -> Any:
         unset = any(part._unset() for part in self._parts().values())
-        return self.from_data(y, inputs=inputs, lengths=lengths) if unset else self
+        return self.from_data(y, inputs=inputs, lengths=lengths) if unset or self._lacks_mean() else self
+
+    def _lacks_mean(self) -> str | None:
+        """If no part sets the series' level, the name of the one that should get a mean."""
+        parts = self._parts()
+        if any(part._sets_level for part in parts.values()):
+            return None
+        return next((name for name, part in parts.items() if "mean" in part._children), None)
 
     def _interface(self) -> Interface:
         for name, part in self._parts().items():

@@ -40,6 +40,10 @@ class Logistic(Module):
     def from_matrix(cls, matrix: Any, num_inputs: int) -> "Logistic":
         """The transitions that equal a matrix whatever the inputs. Its zeros stay impossible."""
         matrix = np.asarray(matrix, float)
+        if not matrix.diagonal().all():
+            raise ValueError(
+                "logistic transitions are measured against staying, so the matrix can have no 0 on its diagonal"
+            )
         bias = np.log(np.where(matrix > 0, matrix / matrix.diagonal()[:, None], 1))
         return cls(np.zeros((*matrix.shape, num_inputs)), bias, None if matrix.all() else matrix > 0)
 
