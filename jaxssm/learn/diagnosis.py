@@ -72,7 +72,7 @@ def best_start(search: Search, freedom: Freedom) -> int:
 def notes(problem: Problem, model: Any) -> list[str]:
     """Degeneracies in a fitted model."""
     extent = problem.source.extent
-    unseen = np.flatnonzero(np.isnan(extent.low)) if model._interface().channels else []
+    unseen: Any = np.flatnonzero(np.isnan(extent.low)) if model._interface().channels else []
     found = [
         f"channel {channel} is never observed, so the data says nothing about its parameters" for channel in unseen
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax import Array
 from scipy.optimize import linear_sum_assignment
