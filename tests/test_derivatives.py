@@ -103,6 +103,7 @@ def test_lds_score_at_singular_covariances():
 
 
 @pytest.mark.parametrize("name", ["full", "diffuse"])
+@pytest.mark.slow
 def test_derivatives_of_every_lds_output(name):
     model, y, inputs = lds_case(name)
     model = model.replace(emission=model.emission * [[0, 1], [1, 1]])  # zeros must not hide a derivative
@@ -123,6 +124,7 @@ def test_derivatives_of_every_lds_output(name):
 
 
 @pytest.mark.parametrize("name", ["information form", "diffuse", "hmm"])
+@pytest.mark.slow
 def test_hessian(name):
     rng = np.random.default_rng(2)
     model, *data = lds_case(name) if name != "hmm" else (gaussian_hmm(rng), with_gaps(rng, rng.normal(size=(20, 2))))
@@ -184,6 +186,7 @@ def test_derivatives_of_every_hmm_output():
 
 
 @pytest.mark.parametrize("family", ["lds", "hmm"])
+@pytest.mark.slow
 def test_nested_vmap_over_models_and_sequences(family):
     rng = np.random.default_rng(5)
     models = [gaussian_hmm(rng) if family == "hmm" else make_lds(random_fields(rng, 2, 2)) for _ in range(2)]
@@ -216,6 +219,7 @@ def test_values_outside_their_domain_give_nan_under_a_trace():
 
 
 @pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.slow
 def test_kernels_lower_for_cuda_with_full_precision_products(parallel):
     rng = np.random.default_rng(7)
     models = gaussian_hmm(rng, 24), make_lds(random_fields(rng, 20, 2))

@@ -75,10 +75,12 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_contract(name):
     check_emission(FAMILIES[name][0])
 
 
+@pytest.mark.slow
 def test_contract_of_a_product():
     check_emission(Product([Autoregressive([[0.9], [-0.3]], [0, 3], [0.3, 1]), Poisson(RATES)]))
 
@@ -107,6 +109,7 @@ def test_density_and_distribution_function(name, x64):
         ("autoregressive", {"lags": 2}),
     ],
 )
+@pytest.mark.slow
 def test_a_start_from_data_reaches_the_truth_s_optimum(name, options):
     family = FAMILIES[name][0]
     truth = HMM([0.5, 0.5], [[0.95, 0.05], [0.05, 0.95]], family)
@@ -135,6 +138,7 @@ def test_the_contract_catches_a_wrong_sampler():
 @pytest.mark.parametrize(
     "family", [Gaussian(MEAN, np.stack([COV, COV])), Multinomial(PROBS, 6)], ids=["correlated", "multinomial"]
 )
+@pytest.mark.slow
 def test_em_with_gaps_within_steps_stops_at_the_maximum(family):
     truth = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], family)
     y = truth.sample(0, 500)[1]

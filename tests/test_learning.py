@@ -107,6 +107,7 @@ def test_units_and_origin_of_an_hmm(method):
         close(model.transition, reference.transition, 1e-5)
 
 
+@pytest.mark.slow
 def test_units_and_origin_of_an_lds():
     y = LDS([0, 0], np.eye(2), [[0.8, 0.3], [-0.3, 0.8]], np.eye(2), [[1, 0], [1, 1], [0, 2]], np.eye(3)).sample(
         0, 300
@@ -139,6 +140,7 @@ def test_state_seen_only_at_the_last_step():
 
 
 @pytest.mark.parametrize("method", ["auto", "em"])
+@pytest.mark.slow
 def test_stuck_sensor_and_constant_channel(method, dtype):
     stuck = np.where(np.arange(500)[:, None] // 50 % 2, TWO_LEVELS, 7.3).astype(dtype)
     with pytest.warns(FitWarning, match="variance of state 1, channel 0"):
@@ -176,6 +178,7 @@ def test_initial_covariance_from_several_sequences_far_from_zero(dtype):
 
 @pytest.mark.filterwarnings("ignore::jaxssm.FitWarning")
 @pytest.mark.parametrize("family", ["100 channels", "100 states"])
+@pytest.mark.slow
 def test_long_runs(family, dtype):
     rng = np.random.default_rng(2)
     truth = (
@@ -214,6 +217,7 @@ def test_lds_m_step_is_the_textbook_s():
 
 @pytest.mark.filterwarnings("ignore:the fit did not converge")
 @pytest.mark.parametrize("case", ["entries", "covariance entries", "stationary"])
+@pytest.mark.slow
 def test_constrained_em_climbs_and_stops_where_the_gradient_does(case):
     rng = np.random.default_rng(4)
     start = make_lds(
@@ -268,6 +272,7 @@ def test_priors_in_closed_form():
     )
 
 
+@pytest.mark.slow
 def test_any_log_prior_equals_the_conjugate_one():
     start = HMM([0.5, 0.5], STICKY, emissions.Poisson([2, 6]))
     y = start.sample(0, 100)[1]
@@ -315,6 +320,7 @@ def test_a_function_of_parameters_and_the_delta_method():
     close(result.model.smooth(NILE).mean, natural.model.smooth(NILE).mean, 1e-5)
 
 
+@pytest.mark.slow
 def test_standard_errors_of_probabilities_and_unidentified_parameters():
     y = HMM([1, 0], STICKY, emissions.Categorical(np.eye(2))).sample(0, 500)[1]
     result = fit(HMM([1, 0], STICKY, emissions.Categorical(np.eye(2))), y)
@@ -327,6 +333,7 @@ def test_standard_errors_of_probabilities_and_unidentified_parameters():
     assert np.isnan(errors.transition_cov) and errors.emission_cov > 0 and errors.transition == 0
 
 
+@pytest.mark.slow
 def test_restarts_rescue_a_bad_start():
     y = HMM(np.full(3, 1 / 3), jaxssm.transitions.banded(3, 2, 2), unit_gaussian([0, 8, 40])).sample(0, 300)[1]
     result = fit(HMM(np.full(3, 1 / 3), np.full((3, 3), 1 / 3), unit_gaussian([39.5, 4, 40.5])), y, restarts=4)
@@ -335,6 +342,7 @@ def test_restarts_rescue_a_bad_start():
     assert np.ptp(fit(Level(), NILE, restarts=2).restart_log_likelihoods) < 1e-6
 
 
+@pytest.mark.slow
 def test_starts_are_reproducible_from_gappy_ragged_data():
     rng = np.random.default_rng(5)
     sequences = [with_gaps(rng, TWO_LEVELS[start:end]) for start, end in ((0, 300), (300, 301), (301, 500))]
@@ -344,6 +352,7 @@ def test_starts_are_reproducible_from_gappy_ragged_data():
 
 
 @pytest.mark.parametrize("method", ["em", optax.adam(0.03)])
+@pytest.mark.slow
 def test_mini_batches(method):
     batch = HMM([0.5, 0.5], STICKY, unit_gaussian([0, 4])).sample(1, 8000)[1].reshape(200, 40, 1)
     result = fit(START, batch, method=method, batch_size=16, max_iter=300)
@@ -377,18 +386,21 @@ def test_progress_is_quiet_without_a_terminal(capsys):
 
 
 @pytest.mark.parametrize("means", [[0, 3, 6], [0, 3, 0]])
+@pytest.mark.slow
 def test_a_left_to_right_start_follows_time(means):
     y = np.repeat(means, [500, 1500, 4000]) + np.random.default_rng(0).normal(size=6000)
     start = HMM.from_data(y, 3, initial=[1, 0, 0], transition=jaxssm.transitions.left_to_right(3))
     close(start.emission.mean[:, 0], means, 0.05)
 
 
+@pytest.mark.slow
 def test_a_start_follows_known_states():
     labels = np.where(np.abs(TWO_LEVELS - 2) > 4, TWO_LEVELS < 2, np.nan)
     start = HMM.from_data(np.hstack([TWO_LEVELS, labels]), 2, [emissions.Gaussian, emissions.KnownState])
     close(start.emission.families[0].mean[:, 0], [4, 0], 0.1)
 
 
+@pytest.mark.slow
 def test_endings_that_are_no_maximum_say_so():
     for start, y, reason in (
         (HMM([0.5, 0.5], np.full((2, 2), 0.5), unit_gaussian([1, 1])), TWO_LEVELS, "states 0 and 1 are identical"),

@@ -72,6 +72,7 @@ def test_co2_fits_and_forecasts_in_three_lines():
     assert np.mean((lower[:, 0] < y[-52:]) & (y[-52:] < upper[:, 0])) > 0.85 and (upper - lower).max() < 5
 
 
+@pytest.mark.slow
 def test_dynamic_factors_from_a_panel_with_ragged_edges():
     rng = np.random.default_rng(2)
     loadings = np.tril(rng.normal(size=(30, 2)), -1) + 2 * np.eye(30, 2)
@@ -153,6 +154,7 @@ def test_online_steps_and_resumed_filters_equal_the_batch_filter(name):
 
 
 @pytest.mark.parametrize("name", ["tracker", "hmm"])
+@pytest.mark.slow
 def test_fixed_lag_smoother(name):
     model, y, inputs = online_case(name)
     field, smoother = "probs" if name == "hmm" else "mean", FixedLag(model, 3)

@@ -73,6 +73,7 @@ def test_airline(table):
     )  # 13 values are diffuse
 
 
+@pytest.mark.slow
 def test_hamilton(table):
     y = table("hamilton_gnp")["growth"]
     result = fit(SwitchingAutoregression.from_data(y, 2, lags=4), y)
@@ -86,6 +87,7 @@ def test_hamilton(table):
     close(smoothed.pair_probs.sum(2), smoothed.probs[:-1])
 
 
+@pytest.mark.slow
 def test_speed(table):
     series = [rows for _, rows in table("speed").groupby("series")]
     y, previous = [rows[["rt", "correct"]] for rows in series], [rows["pacc"].shift(fill_value=0) for rows in series]
@@ -96,6 +98,7 @@ def test_speed(table):
     assert fit(start, y, inputs=previous).log_likelihood == pytest.approx(-248.9722, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_elk(table):
     elk = table("elk")
     elk["water"] = (elk["dist_water"] - elk["dist_water"].mean()) / elk["dist_water"].std()

@@ -58,11 +58,13 @@ for start, methods in ((hmm, ["em", "lbfgs"]), (lds, ["em"])):
 """
 
 
+@pytest.mark.slow
 def test_four_devices():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", DEVICES], env=environment, cwd=Path(__file__).parent, check=True)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     example = Path(__file__).parents[1] / "examples" / "distributed.py"
     for count in (1, 2):

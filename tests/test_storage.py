@@ -141,6 +141,7 @@ jaxssm.fit(model, stream, method=method, frozen=["transition", "emission"], chec
 
 
 @pytest.mark.parametrize("name", ["lbfgs", "adam"])
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_result(name, tmp_path):
     path, y, passes = tmp_path / "fit.npz", jaxssm.datasets.nile().values, []
     assert subprocess.run([sys.executable, "-c", KILLED, path, name], check=False).returncode == 9

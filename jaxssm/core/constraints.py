@@ -15,6 +15,7 @@ from jax import Array
 from jaxssm.core.arrays import first_true, namespace
 from jaxssm.core.linalg import dot, psd_factor, root, stacked_ldl
 
+BELOW_FLOOR = 0.999  # coordinates stop just under the floor, so that a value which EM left on it can still move
 SUM_TOLERANCE = 5e-5  # allows for float32 rounding
 
 
@@ -83,7 +84,7 @@ class Positive(Real):
         return wanted & (value != 0)
 
     def move(self, value: Array, step: Array, free: Array, floor: Any, entrywise: bool) -> Array:
-        return floor + jnp.maximum(value - floor, 1e-3 * floor) * (1 + step) ** 2
+        return BELOW_FLOOR * floor + jnp.maximum(value - BELOW_FLOOR * floor, 1e-9 * floor) * (1 + step) ** 2
 
     def room(self, value: Array) -> Array:
         return jnp.ones_like(value)
@@ -250,8 +251,8 @@ class Covariance(Real):
                 free, floor + (value - floor + shear + shear.mT) * stretch[..., None] * stretch[..., None, :], value
             )
             return moved * jnp.where(self.holds(moved), 1, jnp.nan)
-        factor = psd_factor(value - 0.999 * floor) * jnp.where(eye > 0, stretch[..., None], 1) + shear
-        return 0.999 * floor + dot(factor, factor.mT)
+        factor = psd_factor(value - BELOW_FLOOR * floor) * jnp.where(eye > 0, stretch[..., None], 1) + shear
+        return BELOW_FLOOR * floor + dot(factor, factor.mT)
 
     def room(self, value: Array) -> Array:
         return jnp.where(jnp.eye(value.shape[-1], dtype=bool), jnp.ones_like(value), jnp.inf)

@@ -126,9 +126,9 @@ class Source:
         return (bucket for data in read_stream(self._stream, self._needs) for bucket in self._bucket(data))
 
     def place(self, batch: Sequence) -> Sequence:
-        return jax.device_put(
-            cast(batch, self.precision.dtype), self.mesh and NamedSharding(self.mesh, PartitionSpec(AXIS))
-        )
+        sharding = self.mesh and NamedSharding(self.mesh, PartitionSpec(AXIS))
+        with self.precision.scope():
+            return jax.device_put(cast(batch, self.precision.dtype), sharding)
 
     def total(self, function: Callable[[Sequence], Any]) -> Any:
         """The sum of a compiled function over all batches, in all processes."""

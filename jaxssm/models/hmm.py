@@ -208,7 +208,7 @@ class HMM(MarkovModel):
         if not any(freedom.within(f"emission.{leaf.path}") for leaf in leaves):
             return None
         rows = np.hstack([leaf.value.reshape(self.num_states, -1) for leaf in leaves])
-        same = np.triu(np.isclose(rows[:, None], rows, rtol=1e3 * np.finfo(rows.dtype).eps, atol=0).all(2), 1)
+        same = np.triu(np.isclose(rows[:, None], rows, rtol=np.finfo(rows.dtype).eps ** 0.6, atol=0).all(2), 1)
         if same.any() and self.emission._exchangeable:
             return "states {} and {} are identical, and no gradient can part them. Start from HMM.from_data".format(
                 *first_true(same)
