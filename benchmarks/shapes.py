@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks import hmm, kalman
 from benchmarks.timing import heading, summarize
 
-DRAWS = 6
+DRAWS = 4
 MOST_WORK = 2e9  # multiplications in one pass
 
 

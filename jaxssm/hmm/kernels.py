@@ -1,5 +1,6 @@
 """The HMM kernels for one sequence, with their routes, lanes and derivatives attached."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -61,10 +62,15 @@ def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
 
 
 def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
-    careful, fast = (
-        vectorize(partial(forward_backward.infer, number, wanted, assumed.parallel), lane_width)
-        for number in ARITHMETICS
-    )
+    def tuned(number: Any, wanted: frozenset[str]) -> Callable[[Chain], Inference]:
+        return vectorize(partial(forward_backward.infer, number, wanted, assumed.parallel), lane_width)
+
+    def by_both_passes(chain: Chain) -> Inference:
+        return Inference(tuned(Scaled, frozenset({"initial_score"}))(chain).log_likelihood)
+
+    careful, fast = (tuned(number, wanted) for number in ARITHMETICS)
+    if not wanted:  # a backward pass can often vouch for the fast arithmetic, at a fraction of the cost of logarithms
+        careful = partial(retry, Route(), careful, by_both_passes)
     plain = (partial(forward_backward.infer, number, wanted, False) for number in ARITHMETICS)
     differentiable = partial(choose, assumed, lambda chain: jnp.isnan(fast(chain).log_likelihood), *plain)
     return differentiate_as(differentiable, partial(retry, assumed, careful, fast))(chain)
