@@ -62,6 +62,12 @@ HARD_CASES = {
 }
 
 
+def in_units(fields, z, x):
+    """The same system with its states multiplied by z and its channels by x."""
+    units = [z, np.outer(z, z), np.outer(z, 1 / z), np.outer(z, z), np.outer(x, 1 / z), np.outer(x, x), z, x]
+    return {name: value * unit for (name, value), unit in zip(fields.items(), units, strict=True)}
+
+
 @pytest.mark.parametrize("case", HARD_CASES)
 def test_hard_case(case, dtype):
     changes, y, published = HARD_CASES[case]
@@ -118,8 +124,7 @@ def test_random_scales_ranks_and_gaps(n, m, diagonal):
         fields["initial_cov"] = random_cov(rng, n, rng.integers(1, n + 1)) * 10.0 ** rng.choice([0, 0, 4, 7])
         fields["transition_cov"] = random_cov(rng, n, rng.integers(n + 1))
         z, x = 10 ** rng.uniform(-8, 8, n), 10 ** rng.uniform(-8, 8, m)
-        units = [z, np.outer(z, z), np.outer(z, 1 / z), np.outer(z, z), np.outer(x, 1 / z), np.outer(x, x), z, x]
-        fields = {name: value * unit for (name, value), unit in zip(fields.items(), units, strict=True)}
+        fields = in_units(fields, z, x)
         y = with_gaps(rng, 2 * x * rng.normal(size=(5, m)))
         matches_oracle(make_lds(fields, diagonal), y, oracles.dense(fields, y))
 
@@ -300,3 +305,25 @@ def test_a_stable_diffuse_state_stays_flat_through_a_long_gap(dtype):
     assert np.isinf(late.cov[:40]).all()
     close(late.mean[40:], early.mean, TOLERANCE[dtype])
     close([late.log_likelihood, model.log_likelihood(y)], [early.log_likelihood + 40 * np.log(2)] * 2, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("sequences", [1, 3], ids=["steady state", "batched"])
+def test_random_scales_on_long_series(sequences):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        fields, z, x = random_fields(rng, 2, 1), 10 ** rng.uniform(-8, 8, 2), 10 ** rng.uniform(-8, 8, 1)
+        y = rng.normal(size=(sequences, 1201, 1))
+        y[:, 600:620] = with_gaps(rng, y[:, 600:620], 0.5 * (seed % 2))
+        expected, model = oracles.kalman(fields, y[-1]), make_lds(in_units(fields, z, x))
+        found = model.smooth(x * y)[-1]
+        close(found.log_likelihood + np.log(x[0]) * np.isfinite(y[-1]).sum(), expected.log_likelihood)
+        close(found.mean / z, expected.mean)
+        close(found.cov / np.outer(z, z), expected.cov)
+
+
+def test_smoothed_variances_inside_a_long_gap(dtype):
+    y = np.random.default_rng(0).normal(size=(120, 1)).astype(dtype)
+    y[10:110] = np.nan
+    smoothed = LDS(**BASE).smooth(y)
+    assert smoothed.cov.dtype == smoothed.log_likelihood.dtype == dtype
+    close(smoothed.cov[:, 0, 0] / oracles.kalman(BASE, y).cov[:, 0, 0], np.ones(120), TOLERANCE[dtype])

@@ -95,23 +95,25 @@ def run(
     extra: Callable[[Data, Interface], Any] | None = None,
     any_length: bool = False,
     pad: bool = True,
+    widen_for_gaps: bool = False,
     **options: Any,
 ) -> Any:
     """Call `method(model, sequence, *extra, **options)` on each sequence. It returns a log-likelihood or a `Result`.
 
     `extra` gives a tuple of further arguments, whose arrays have one entry for each sequence. `any_length` lets the
     data cover only part of the time-varying fields. `pad` lets series of different lengths share a compilation.
+    `widen_for_gaps` computes in float64 where it can, if float32 data has gaps.
     """
     checked = check(model)
     needs = checked.needs._replace(steps=None) if any_length else checked.needs
     data = read(y, inputs, lengths, needs)
-    precision = Precision.of(data.dtype, data.on_host)
+    precision = asked = Precision.of(data.dtype, data.on_host)
+    buckets = make_buckets(data._replace(on_host=precision.on_host), needs, pad=pad)
+    if widen_for_gaps and precision.on_host and any(bucket.gaps for bucket in buckets):
+        precision = Precision(np.dtype(np.float64), True)
     with precision.scope():
-        model, extras = (
-            checked.in_precision(precision.dtype),
-            cast(extra(data, checked.needs), precision.dtype) if extra else (),
-        )
-        buckets = make_buckets(data._replace(on_host=precision.on_host), needs, pad=pad)
+        model = checked.in_precision(precision.dtype)
+        extras = cast(extra(data, checked.needs), precision.dtype) if extra else ()
         results = []
         for bucket in buckets:
             count = len(bucket.batch.y)
@@ -120,11 +122,13 @@ def run(
                 method, tuple(options.items()), checked.unchecked, data.single, precision.dtype, _sharding(bucket)
             )
             results.append(on_best_route(compiled, (model, bucket.batch, own), Route(None, bucket.gaps, parallel)))
-        if precision.on_host or is_traced(results) or not isinstance(data.y, list):
-            return _assemble(precision.deliver(results), buckets, data)
-        return jax.device_put(
-            _assemble(to_numpy(results), buckets, data)
-        )  # slicing in JAX would compile for each length
+        results = precision.deliver(results)
+    if precision != asked:
+        results = to_numpy(cast(results, asked.dtype))
+    if precision.on_host or is_traced(results) or not isinstance(data.y, list):
+        return _assemble(results, buckets, data)
+    # Slicing in JAX would compile once for each length.
+    return jax.device_put(_assemble(to_numpy(results), buckets, data))
 
 
 def on_best_route(function: Callable[..., Any], args: tuple[Any, ...], known: Route) -> Any:

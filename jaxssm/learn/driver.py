@@ -29,10 +29,8 @@ class Run:
         """`minibatch` holds a batch size and a seed."""
         self.problem, self.minibatch = problem, minibatch
         self._route = problem.hopeful_route
-        self._point = (
-            search,
-            np.full((1, *np.shape(search.status)), np.nan),
-        )  # one attribute, so Ctrl-C cannot split them
+        # One attribute, so that Ctrl-C cannot come between the two.
+        self._point = search, np.full((1, *np.shape(search.status)), np.nan)
 
     @property
     def search(self) -> Search:

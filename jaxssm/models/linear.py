@@ -28,7 +28,8 @@ class LinearModel(Model):
 
     def smooth(self, y: Any, inputs: Any = None, *, lengths: Any = None, parallel: bool | None = None) -> LDSSmoother:
         """The state at each step given all the data."""
-        return run(type(self)._smooth, self, y, inputs, lengths, parallel=parallel)
+        # Inside a long gap the smoothed variance is a small difference of large ones.
+        return run(type(self)._smooth, self, y, inputs, lengths, parallel=parallel, widen_for_gaps=True)
 
     def innovations(self, y: Any, inputs: Any = None, *, lengths: Any = None) -> Innovations:
         """The one-step prediction errors, with their covariances and the Kalman gains."""

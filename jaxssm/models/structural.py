@@ -125,7 +125,7 @@ class Component(LinearModel):
 
     def decompose(self, y: Any, inputs: Any = None, *, lengths: Any = None) -> Decomposition:
         """The smoother's result, split by component."""
-        return run(Component._decompose, self, y, inputs, lengths)
+        return run(Component._decompose, self, y, inputs, lengths, widen_for_gaps=True)
 
     def _started(self, y: Any, inputs: Any, lengths: Any) -> Any:
         unset = any(part._unset() for part in self._parts().values())
