@@ -95,7 +95,7 @@ def fit(
         else:
             outcome = evaluate(problem)
         search = outcome.search
-        status = Status(search.status)
+        status = Status(int(search.status))
         faults = [] if status == Status.INTERRUPTED else diagnosis.notes(problem, search.model)
         if reason := search.model._no_maximum(problem.goal.freedom):
             faults, status = [reason, *faults], Status.STALLED if status == Status.CONVERGED else status
