@@ -25,19 +25,24 @@ def count_steps(xs: Any) -> int:
 
 
 def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[Carry, Any]:
-    """`lax.scan`, run as a scan over chunks so that the inner loop touches small buffers only.
-
-    Unless chunks divide the steps, some are added at the end with every mask False, which the step must allow for.
-    """
+    """`lax.scan`, run as a scan over chunks so that the inner loop touches small buffers only."""
     steps = count_steps(xs)
     sizes = [leaf.size for leaf in jax.tree.leaves(carry)]
     sizes += [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs) if len(leaf) > 1]
     longest = SMALL_BUFFER // (8 * max(sizes))
     if longest < (8 if SMALL_BUFFER > 512 else 4) or steps <= longest or jax.default_backend() != "cpu":
         return fold(step, carry, xs, reverse=reverse, unroll=1)
+    length = piece_length(steps, longest)
+    if steps % length:
+        step, xs = functools.partial(_unless_padding, step), (xs, jnp.ones(steps, bool))
     inner = functools.partial(fold, step, reverse=reverse, unroll=1)
-    carry, ys = fold(inner, carry, split(xs, piece_length(steps, longest)), reverse=reverse, unroll=1)
+    carry, ys = fold(inner, carry, split(xs, length), reverse=reverse, unroll=1)
     return carry, join(ys, steps)
+
+
+def _unless_padding(step: Step, carry: Carry, x: tuple[Any, Array]) -> tuple[Carry, Any]:
+    stepped, y = step(carry, x[0])
+    return jax.tree.map(lambda new, old: jnp.where(x[1], new, old), stepped, carry), y
 
 
 def fold(

@@ -44,12 +44,12 @@ def resolve(rows: Array, prior: WidePart) -> Resolved:
         rows = jnp.linalg.qr(rows, mode="r")
     noise = rank_tolerance(rows.dtype) ** 2 / column_scale(prior.basis, prior.scale)
 
-    def absorb_batch(factor: _Factor, x: tuple[Array, Array]) -> tuple[_Factor, Any]:
-        factor, log_weights = fold(partial(_absorb, noise), factor, x[0] * x[1], unroll=1)
+    def absorb_batch(factor: _Factor, batch: Array) -> tuple[_Factor, Any]:
+        factor, log_weights = fold(partial(_absorb, noise), factor, batch, unroll=1)
         return factor, (factor, log_weights.sum())
 
     start = _Factor(jnp.eye(size, size + 1, 1, rows.dtype), prior.precision, prior.flat)
-    factor, log_weight = scan(absorb_batch, start, (rows, jnp.ones(len(rows), bool)))[1]
+    factor, log_weight = scan(absorb_batch, start, rows)[1]
     right_side = jnp.concatenate(
         [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
     )

@@ -1,0 +1,16 @@
+"""The scan driver against a cumulative sum."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxssm.core.loops import scan
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [1, 241, 10_000, 10_007])
+def test_the_carry_and_outputs_are_right_whether_or_not_chunks_divide_the_steps(steps, reverse):
+    xs = np.arange(1, steps + 1, dtype=np.int32)
+    total, sums = scan(lambda total, x: (total + x, total + x), jnp.int32(0), jnp.asarray(xs), reverse=reverse)
+    assert total == xs.sum()
+    np.testing.assert_array_equal(sums, xs[::-1].cumsum()[::-1] if reverse else xs.cumsum())
