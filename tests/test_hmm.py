@@ -204,3 +204,9 @@ def test_agrees_with_hmmlearn():
     close(log_likelihood, peer.score(y))
     peer.fit(y)
     trees_close(jax.tree.leaves(stepped), [peer.startprob_, peer.transmat_, peer.means_, peer.covars_])
+
+
+def test_many_states_on_a_prime_number_of_steps():
+    rng = np.random.default_rng(7)
+    chain, log_emission = random_chain(rng, 21), rng.normal(size=(1277, 21))
+    close(hmm.smooth(*chain, log_emission[None]).probs[0], oracles.forward_backward(*chain, log_emission).probs)

@@ -402,12 +402,17 @@ def test_a_start_follows_known_states():
 
 @pytest.mark.slow
 def test_endings_that_are_no_maximum_say_so():
-    for start, y, reason in (
-        (HMM([0.5, 0.5], np.full((2, 2), 0.5), unit_gaussian([1, 1])), TWO_LEVELS, "states 0 and 1 are identical"),
-        (LOCAL_LEVEL, NILE, "Freeze emission"),
+    for start, y, method, reason in (
+        (
+            HMM([0.5, 0.5], np.full((2, 2), 0.5), unit_gaussian([1, 1])),
+            TWO_LEVELS,
+            "em",
+            "states 0 and 1 are identical",
+        ),
+        (LOCAL_LEVEL, NILE, "auto", "Freeze emission"),
     ):
         with pytest.warns(FitWarning):
-            result = fit(start, y, max_iter=50)
+            result = fit(start, y, method=method, max_iter=50)
         assert not result.converged and reason in result.notes[0]
 
 
