@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxssm.core.loops import on_cpu
+from jaxssm.core.hints import on_cpu
 
 CORES = os.cpu_count() or 1
 STEPS_FOR_A_THREAD = 2**13  # fewer take about as long as handing them over

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
-from jaxssm.core.loops import on_cpu
+from jaxssm.core.hints import move_axis, on_cpu
 
 Problem = TypeVar("Problem")
 Result = TypeVar("Result")
@@ -100,8 +100,7 @@ def _broadcast(batch: Any, size: int) -> Any:
 def _in_lanes(kernel: Callable[[Any], Any], block: Any) -> Any:
     if batch_size(block) == 1:
         return jax.tree.map(lambda leaf: leaf[None], kernel(_first(block)))
-    lanes = lax.optimization_barrier(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), block))
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lax.optimization_barrier(kernel(lanes)))
+    return move_axis(kernel(move_axis(block, 0, -1)), -1, 0)
 
 
 def _by_vmap(function: Callable[[Any], Any], block: Any) -> Any:

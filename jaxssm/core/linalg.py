@@ -13,7 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.loops import FUSES_LOOPS, entry, fold, on_cpu, scan
+from jaxssm.core.hints import FUSES_LOOPS, LIBRARY_SUM, on_cpu, once, vectorized
+from jaxssm.core.loops import entry, fold, scan
 from jaxssm.core.routes import anywhere
 
 # The sizes at which one way to compute overtakes another on a CPU.
@@ -24,12 +25,10 @@ BLAS_PRODUCT = 9000 if FUSES_LOOPS else 500  # multiplications from which it goe
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
 BLAS_VECTOR = 8  # length from which a lone vector does
 LAPACK_SIZE = 25 if FUSES_LOOPS else 8
-LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
 LOG_2PI = math.log(2 * math.pi)
 
 einsum = functools.partial(jnp.einsum, precision="highest")  # GPUs would otherwise drop float32 to TF32
 dot = functools.partial(jnp.matmul, precision="highest")
-once = lax.optimization_barrier  # stops XLA from recomputing a value for each of its uses
 
 
 def transpose(a: Array) -> Array:
@@ -193,10 +192,9 @@ def ldl(a: Array) -> tuple[Array, Array, Array]:
         k, noise = x
         row = entry(rest, k)
         pivot = jnp.where(entry(row, k) <= noise, 0, entry(row, k))
-        column, row = once(
-            (jnp.where(index > k, row * reciprocal(pivot, pivot != 0), 0), jnp.where(index == k, 1, row))
-        )
-        return jnp.where(index == k, 0, rest) - column[:, None] * row, (column, pivot)
+        column = vectorized(jnp.where(index > k, row * reciprocal(pivot, pivot != 0), 0))
+        row = vectorized(jnp.where(index == k, 1, row))
+        return vectorized(jnp.where(index == k, 0, rest) - column[:, None] * row), (column, pivot)
 
     stride = 1 if on_cpu() else UNROLL_LIMIT  # on a GPU an iteration costs as much as five kernels
     rest, (columns, pivots) = fold(eliminate, a, (jnp.arange(size), noise), stride=stride)

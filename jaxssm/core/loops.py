@@ -13,20 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core.hints import FUSES_LOOPS, on_cpu
+
 Carry = TypeVar("Carry")
 Step = Callable[[Carry, Any], tuple[Carry, Any]]
 
-# On a CPU, XLA compiles a loop as one kernel if its body is light enough, which from 0.12 covers nearly all of ours.
-FUSES_LOOPS = jax.version.__version_info__ >= (0, 12)
-# The others run much faster if all their buffers are below this many bytes.
+# Loops that XLA does not compile as one kernel run much faster if all their buffers are below this many bytes.
 SMALL_BUFFER = 2**14 if FUSES_LOOPS else 2**9
 UNROLLED_STEPS = 3
 
 _take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def count_steps(xs: Any) -> int:

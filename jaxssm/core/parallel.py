@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.loops import on_cpu
+from jaxssm.core.hints import on_cpu
 
 # Work is counted in the entries that one kernel of a step writes.
 SHORTEST_CHUNK = 4

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxssm.core.linalg import inner, matmul, once, symmetrize, transpose
-from jaxssm.core.loops import on_cpu
+from jaxssm.core.hints import on_cpu, once
+from jaxssm.core.linalg import inner, matmul, symmetrize, transpose
 
 MOST_DENSE_ROWS = 8  # each compiles on its own
 DENSE_TERMS = 4  # a term that is looked up costs about as much as this many of a dense product

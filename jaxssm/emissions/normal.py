@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.derivatives import differentiate_as
+from jaxssm.core.hints import on_cpu, once
 from jaxssm.core.linalg import (
     LOG_2PI,
     decorrelate,
@@ -21,11 +22,10 @@ from jaxssm.core.linalg import (
     from_lanes,
     keep_observed,
     matmul,
-    once,
     reduce_axis,
     to_lanes,
 )
-from jaxssm.core.loops import fold, join, on_cpu, piece_length, split
+from jaxssm.core.loops import fold, join, piece_length, split
 from jaxssm.core.routes import anywhere, route
 
 DIRECT_CHANNELS = 8

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.linalg import larger, once, reduce_axis
-from jaxssm.core.loops import fold, join, on_cpu, split
+from jaxssm.core.hints import on_cpu, once
+from jaxssm.core.linalg import larger, reduce_axis
+from jaxssm.core.loops import fold, join, split
 from jaxssm.hmm.chain import Chain, Link
 from jaxssm.hmm.numbers import Logarithmic, Number, Scaled
 from jaxssm.hmm.scans import scan_messages

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxssm.core import linalg
 from jaxssm.core.derivatives import tangent_of
+from jaxssm.core.hints import once
 from jaxssm.core.loops import fold, piece_length, split
 
 
@@ -43,10 +44,10 @@ class Scaled(_Number):
 
     @classmethod
     def exp(cls, log: Array) -> "Scaled":
-        return cls(jnp.exp(linalg.once(log)))  # XLA vectorises it only when it stands alone
+        return cls(jnp.exp(once(log)))  # XLA vectorises it only when it stands alone
 
     def log(self) -> Array:
-        return linalg.once(jnp.log(linalg.once(self.value)))
+        return once(jnp.log(once(self.value)))
 
     def __mul__(self, other: "Scaled") -> "Scaled":
         return Scaled(self.value * other.value)
@@ -135,7 +136,7 @@ class Logarithmic(_Number):
         counted = (self.unit != 0) | (reduce(jnp.add, lax.stop_gradient(self.unit)) == 0)
         top = reduce(jnp.maximum, jnp.where(counted, self.magnitude, -jnp.inf))
         # The cap binds for zeros alone, and keeps their derivatives finite.
-        weight = linalg.once(jnp.exp(jnp.minimum(self.magnitude - top, math.log(jnp.finfo(top.dtype).max) / 2)))
+        weight = once(jnp.exp(jnp.minimum(self.magnitude - top, math.log(jnp.finfo(top.dtype).max) / 2)))
         total = reduce(jnp.add, jnp.where(counted, weight, 0))
         return Logarithmic(top + jnp.log(total), reduce(jnp.add, self.unit * weight) / total)
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core import linalg
+from jaxssm.core.hints import once
 from jaxssm.hmm.chain import Chain, Link
 from jaxssm.hmm.scans import scan_messages, scan_states
 
@@ -28,7 +29,7 @@ def best_path(parallel: bool | None, chain: Chain) -> Path:
     links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial))
     zeros = jnp.zeros((len(chain.initial), *chain.lanes), chain.initial.dtype)
     _, scores = scan_messages(viterbi_step, zeros, links, chunk=chain.chunk_length(parallel, by_products=False))
-    log_prob = linalg.once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
+    log_prob = once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
     states = trace_back(parallel, chain._replace(log_emission=scores))
     return Path(log_prob, jnp.where(jnp.isfinite(log_prob), states, -1))
 

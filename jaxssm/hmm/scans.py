@@ -13,7 +13,8 @@ from jax import Array
 from jax.nn import logsumexp
 
 from jaxssm.core import linalg
-from jaxssm.core.loops import FUSES_LOOPS, Step, count_steps, join, on_cpu, scan, split
+from jaxssm.core.hints import FUSES_LOOPS, on_cpu, once
+from jaxssm.core.loops import Step, count_steps, join, scan, split
 from jaxssm.core.parallel import chunk_starts, in_sequence, side_by_side
 from jaxssm.hmm.chain import Link
 from jaxssm.hmm.numbers import Logarithmic, Scaled
@@ -36,7 +37,7 @@ def scan_messages(
     total: Callable[..., Array] = jnp.max if is_best_path else logsumexp
 
     def combine(earlier: Array, later: Array) -> Array:
-        return _less_largest(linalg.once(total(later[:, :, None] + earlier, axis=1)), (0, 1))
+        return _less_largest(once(total(later[:, :, None] + earlier, axis=1)), (0, 1))
 
     def extend(summary: Array, link: Link) -> tuple[Array, None]:
         matrix = jnp.where(link.exists, linalg.transpose(log(link.matrix)), log(link.otherwise)[:, None])

@@ -11,12 +11,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import einsum, identity, inner, matmul, once, outer_sum, tidy
+from jaxssm.core.hints import once
+from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, tidy
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman import forward
 from jaxssm.kalman.forward import CovarianceUpdate, MeanUpdate
 from jaxssm.kalman.segments import Passes, Structure
-from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage, widen
+from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage
+from jaxssm.kalman.tabulated import scan_means
 
 MOMENTS = frozenset({"mean", "unknown", "cov", "cross_cov"})
 NEED_NO_INFORMATION = frozenset({"mean", "unknown", "initial_mean", "transition_offset", "y"})
@@ -57,10 +59,10 @@ def backward_passes(
         return previous, {name: found[name] for name in kept & found.keys()}
 
     def mean_step(following: Array, x: Any) -> tuple[Array, Any]:
-        (transition, _, groups, _), gain, filtered_cov, (innovation, filtered_mean) = x
+        ((transition, _, groups, _), gain, filtered_cov), innovation = x
         r = transition.transposed_times(following)
         previous, u = fold(retrace_mean, r, (groups.design, gain, innovation), reverse=True)
-        return previous, (following, u, widen(filtered_mean, r.shape[1]) + inner(filtered_cov, r))
+        return previous, (following, u, inner(filtered_cov, r))
 
     def covariances(information: Array, inputs: tuple[Structure, Any]) -> tuple[Array, Any]:
         structure, updates = inputs
@@ -69,14 +71,18 @@ def backward_passes(
         found: dict[str, Array] = {}
         if not wanted <= NEED_NO_INFORMATION:
             information, found = scan(covariance_step, information, (structure, updates), reverse=True)
-        return information, (updates.gain, updates.filtered, {name: total(name, found[name]) for name in found})
+        totals = {name: total(name, terms) for name, terms in found.items()}
+        return information, ((structure, updates.gain, updates.filtered), totals)
 
-    def means(r: Array, cov_inputs: Any, mean_inputs: Any, from_covariances: Any) -> tuple[Array, Any]:
-        (structure, _), (data, updates), (gain, filtered_cov, found) = cov_inputs, mean_inputs, from_covariances
+    def means(r: Array, inputs: Any, from_covariances: Any, constant: Array | None) -> tuple[Array, Any]:
+        (data, updates), (coefficients, found) = inputs, from_covariances
+        structure, gain, _ = coefficients
         if not isinstance(updates, MeanUpdate):
-            updates = scan(forward.mean_step, updates, (structure, gain, data))[1]
-        first, (r, grouped_u, mean) = scan(mean_step, r, (structure, gain, filtered_cov, updates), reverse=True)
-        u = _ungroup(grouped_u)
+            updates = scan(forward.mean_step, updates, ((structure, gain), data))[1]
+        first, (r, grouped_u, shift) = scan_means(
+            mean_step, r, coefficients, updates.innovation, constant, reverse=True
+        )
+        u, mean = _ungroup(grouped_u), updates.filtered + shift
 
         @cache
         def moments() -> dict[str, Any]:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import LOG_2PI, diagonal, once, reduce_axis, root, tidy
+from jaxssm.core.hints import once
+from jaxssm.core.linalg import LOG_2PI, diagonal, reduce_axis, root, tidy
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.segments import Passes, Structure
 from jaxssm.kalman.steps import Gain, condition_cov, condition_mean, widen
+from jaxssm.kalman.tabulated import scan_means
 
 
 class CovarianceUpdate(NamedTuple):
@@ -32,10 +34,10 @@ def covariance_step(careful: bool, predicted: Array, x: Structure) -> tuple[Arra
     return following, CovarianceUpdate(gain, filtered, moved, following)
 
 
-def mean_step(predicted: Array, x: tuple[Structure, Gain, tuple[Array, Array]]) -> tuple[Array, MeanUpdate]:
-    (transition, _, groups, continues), gain, (offset, y) = x
+def mean_step(predicted: Array, x: tuple[tuple[Structure, Gain], Any]) -> tuple[Array, MeanUpdate]:
+    ((transition, _, groups, continues), gain), (offset, y) = x
     filtered, innovation = fold(condition_mean, predicted, (groups.design, gain, y))
-    following = jnp.where(continues, transition.times(filtered) + widen(offset[:, None], filtered.shape[1]), 0)
+    following = jnp.where(continues, transition.times(filtered) + widen(offset, filtered.shape[1]), 0)
     return following, MeanUpdate(innovation, filtered)
 
 
@@ -65,14 +67,14 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
         end, (gain, kept) = scan(keep_covariances, start, structure)
         informative = gain.precision != 0
         log_scale = 0.5 * jnp.where(informative, jnp.log(jnp.where(informative, gain.precision, 1)) - LOG_2PI, 0)
-        return end, (gain, _over_channels(log_scale), kept | keep(start_cov=start))
+        return end, ((structure, gain), _over_channels(log_scale), kept | keep(start_cov=start))
 
-    def means(start: Array, structure: Structure, data: tuple[Array, Array], found: Any) -> tuple[Array, Any]:
-        gain, log_scale, kept_covs = found
-        end, (innovation, kept_means) = scan(keep_means, start, (structure, gain, data))
+    def means(start: Array, data: tuple[Array, Array], found: Any, constant: Array | None) -> tuple[Array, Any]:
+        (structure, gain), log_scale, kept_covs = found
+        end, (innovation, kept_means) = scan_means(keep_means, start, (structure, gain), data, constant)
         if careful:
             known = structure.groups.seen & (gain.precision == 0)
-            log_scale += _contradictions(known, innovation[:, :, :, 0], data[1])
+            log_scale += _contradictions(known, innovation[:, :, :, 0], data[1][:, :, :, 0])
         log_normalizers = log_scale - 0.5 * _over_channels(gain.precision * innovation[:, :, :, 0] ** 2)
         results = keep(
             start_mean=start,

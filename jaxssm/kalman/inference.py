@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxssm.core import linalg
 from jaxssm.core.loops import join
-from jaxssm.kalman import integration, parallel, segments
+from jaxssm.kalman import integration, parallel, segments, tabulated
 from jaxssm.kalman.backward import MOMENTS, backward_passes
 from jaxssm.kalman.forward import forward_passes
 from jaxssm.kalman.segments import Plan, Segments
@@ -28,6 +28,7 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     are the `smoothed` moments, their `mean` or `unknown` part alone, `cross_cov` (T − 1 entries), `cov_sums` (over the
     first step, all steps and all but the last), and the score of any field of the system, under its name.
     """
+    plan = plan._replace(by_table=tabulated.pays(system))
     found = _filter(plan, wanted, system) if wanted & FILTER_RESULTS else _smooth(plan, wanted, system)
     return {name: found[name] for name in wanted | {"log_likelihood"}}
 

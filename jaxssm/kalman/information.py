@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxssm.core.hints import on_cpu
 from jaxssm.core.linalg import LOG_2PI, apply, dot, einsum, reciprocal, root, stacked_ldl
-from jaxssm.core.loops import before, fold, join, on_cpu, piece_length, split
+from jaxssm.core.loops import before, fold, join, piece_length, split
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import has_noise_above
 from jaxssm.kalman.system import System

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.derivatives import differentiate_as, with_score
+from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, route
@@ -17,6 +18,7 @@ from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
+MOST_LANES = 56 if FUSES_LOOPS else 120  # a power of two would map the rows to few cache sets
 
 
 def infer(system: System, *wanted: str) -> dict[str, Any]:
@@ -85,4 +87,8 @@ def _lane_width(batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return 128 if batch.wide is None else max(256 // states**2, 8)
-    return 1 if states > min(LANE_STATES, max(batch_size(batch), 4)) else min(max(2048 // states**2 // 8 * 8, 8), 64)
+    return (
+        1
+        if states > min(LANE_STATES, max(batch_size(batch), 4))
+        else min(max(2048 // states**2 // 8 * 8, 8), MOST_LANES)
+    )

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core import linalg, loops, parallel
+from jaxssm.core.hints import on_cpu
 from jaxssm.core.sparse import Square
+from jaxssm.kalman import tabulated
 from jaxssm.kalman.steps import Group
 from jaxssm.kalman.system import System
 
@@ -25,6 +27,7 @@ class Plan(NamedTuple):
     shortcuts: bool = True  # steady state and parallel in time, which automatic derivatives must not see
     parallel: bool | None = None
     flat: bool = False  # whether a state may be left undetermined
+    by_table: bool = False  # whether the means may use a table in the steady state
 
 
 class Structure(NamedTuple):
@@ -45,8 +48,10 @@ class Segments(NamedTuple):
 
 
 class Passes(NamedTuple):
+    """The covariances find a tuple for the means, which begins with the coefficients of their steps."""
+
     covariances: Callable[[Array, Any], tuple[Array, Any]]
-    means: Callable[[Array, Any, Any, Any], tuple[Array, Any]]
+    means: Callable[[Array, Any, Any, Array | None], tuple[Array, Any]]
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
 
     def is_settled(self, start: Array, end: Array) -> Array:
@@ -54,9 +59,11 @@ class Passes(NamedTuple):
         spread = jnp.sqrt(jnp.where(variance <= rounding * self.scale, self.scale, variance))
         return jnp.all(jnp.abs(end - start) <= rounding * spread[:, None] * spread)
 
-    def __call__(self, cov: Array, mean: Array, cov_inputs: Any, mean_inputs: Any) -> tuple[Array, Array, Any]:
+    def __call__(
+        self, cov: Array, mean: Array, cov_inputs: Any, mean_inputs: Any, constant: Array | None = None
+    ) -> tuple[Array, Array, Any]:
         cov, found = self.covariances(cov, cov_inputs)
-        return cov, *self.means(mean, cov_inputs, mean_inputs, found)
+        return cov, *self.means(mean, mean_inputs, found, constant)
 
 
 def chunk_length(plan: Plan, system: System) -> int | None:
@@ -70,7 +77,7 @@ def cut(plan: Plan, system: System) -> Segments:
     (steps, channels), states = system.y.shape[:2], len(system.initial_cov)
     cov_lanes = system.covariance_lanes
     in_blocks = states >= BLOCK_STATES and 8 <= channels <= states and math.prod(cov_lanes) == 1
-    together = not system.has_diagonal_noise or (in_blocks if loops.on_cpu() else 3 < channels <= 2 * states)
+    together = not system.has_diagonal_noise or (in_blocks if on_cpu() else 3 < channels <= 2 * states)
 
     def grouped(a: Array) -> Array:
         return a[:, None] if together else a[:, :, None]
@@ -87,7 +94,7 @@ def cut(plan: Plan, system: System) -> Segments:
         states * math.prod(cov_lanes), math.prod(system.lanes) * (1 + plan.careful * states)
     )
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
-    segments = Segments(structure, system.transition_offset, grouped(system.y))
+    segments = Segments(structure, system.transition_offset[:, :, None], grouped(system.y[:, :, None]))
     return loops.split(segments, chunk_length(plan, system) or length)
 
 
@@ -101,7 +108,7 @@ def run(
     reverse, rows = backwards_into is not None, backwards_into or {}
     # Sequences with covariances of their own would rarely all settle together.
     if plan.shortcuts and loops.count_steps(inputs) >= 4 and math.prod(cov.shape[2:]) == 1:
-        return _with_steady_state(passes, cov, mean, inputs, reverse, rows)
+        return _with_steady_state(passes, cov, mean, inputs, reverse, rows, plan.by_table)
 
     def step(carry: tuple[Array, Array], x: tuple[Any, Any]) -> tuple[tuple[Array, Array], Any]:
         cov, mean, results = passes(*carry, *x)
@@ -116,7 +123,7 @@ def joined(results: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_steady_state(
-    passes: Passes, cov: Array, mean: Array, inputs: Any, reverse: bool, rows: dict[str, int]
+    passes: Passes, cov: Array, mean: Array, inputs: Any, reverse: bool, rows: dict[str, int], by_table: bool
 ) -> tuple[Array, Array, dict[str, Any]]:
     """A covariance pass that ends where it began, to rounding, also serves the next segments with the same inputs."""
     count, repeats = loops.count_steps(inputs), _repeats(inputs[0], reverse)
@@ -131,13 +138,14 @@ def _with_steady_state(
         cov_inputs = loops.entry(inputs[0], place(first))
         end, found = passes.covariances(cov, cov_inputs)
         settled = passes.is_settled(cov, end)
+        constant = lax.cond(settled, tabulated.is_constant, lambda _: False, found[0]) if by_table else None
 
         def is_served(state: tuple[Array, Array, Any]) -> Array:
             return (state[0] == first) | (settled & (state[0] < count) & loops.entry(repeats, place(state[0])))
 
         def segment(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             done, mean, results = state
-            mean, result = passes.means(mean, cov_inputs, loops.entry(inputs[1], place(done)), found)
+            mean, result = passes.means(mean, loops.entry(inputs[1], place(done)), found, constant)
             pieces = joined(jax.tree.map(lambda leaf: leaf[None], result), dict.fromkeys(rows))
             return done + 1, mean, jax.tree.map(lambda a, b: loops.with_piece(a, place(done), b), results, pieces)
 
@@ -145,7 +153,7 @@ def _with_steady_state(
         return done, end, mean, results
 
     def shapes() -> dict[str, Any]:
-        result = passes(cov, mean, *loops.entry(inputs, 0))[2]
+        result = passes(cov, mean, *loops.entry(inputs, 0), jnp.zeros((), bool) if by_table else None)[2]
         return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
 
     results = loops.blank(jax.eval_shape(shapes))

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core.hints import on_cpu
 from jaxssm.core.linalg import dot, matmul, symmetrize
-from jaxssm.core.loops import on_cpu
 
 MOST_DOUBLINGS = 64
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core.hints import once, vectorized
 from jaxssm.core.linalg import (
     decorrelate,
     diagonal,
@@ -17,7 +18,6 @@ from jaxssm.core.linalg import (
     inner,
     keep_observed,
     matmul,
-    once,
     reciprocal,
     symmetrize,
     transpose,
@@ -62,11 +62,10 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
         seen &= ~(variance <= jnp.where(diagonal(noise) == 0, rounding, 0))  # a channel known beforehand says nothing
     precision = once(reciprocal(variance, seen))
     cross = Gain(whitener, precision, cross).whiten(cross)
-    gain = Gain(whitener, precision, cross * precision[:, None])
-    cov = cov - inner(gain.weights, cross)
+    gain = Gain(whitener, precision, once(cross * precision[:, None]))
+    cov = vectorized(cov - inner(gain.weights, cross))
     if careful:
         # Joseph's form, as a correction: C V equals Σ Kᵀ but for the digits that the subtraction lost.
-        cov = once(cov)
         error = once(matmul(design, cov) - matmul(noise, gain.unwhiten(gain.weights)))
         cov = once(symmetrize(cov - inner(gain.weights, gain.whiten(error))))
     return cov, gain
@@ -75,8 +74,8 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
 def condition_mean(mean: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:
     """μ + K (x − C μ), and the decorrelated innovation."""
     design, gain, y = x
-    innovation = once(gain.whiten(widen(y[:, None], mean.shape[1]) - matmul(design, mean)))
-    return mean + inner(gain.weights, innovation), innovation
+    innovation = once(gain.whiten(widen(y, mean.shape[1]) - matmul(design, mean)))
+    return once(mean + inner(gain.weights, innovation)), innovation
 
 
 def retrace_mean(r: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:
@@ -95,8 +94,9 @@ def retrace_cov(information: Array, x: tuple[Array, Gain]) -> tuple[Array, Array
     design, gain = x
     design = gain.whiten(design)
     weighted = matmul(gain.weights, information)
-    one_sided = information - inner(weighted, design)
-    information = one_sided + inner(design, gain.precision[:, None] * design - matmul(gain.weights, one_sided))
+    one_sided = vectorized(information - inner(weighted, design))
+    pull = once(gain.precision[:, None] * design - matmul(gain.weights, one_sided))
+    information = vectorized(one_sided + inner(design, pull))
     spread = matmul(weighted, transpose(gain.weights)) + gain.precision[:, None] * identity(len(design), design)
     return information, gain.unwhiten(transpose(gain.unwhiten(spread)))
 

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxssm.core.linalg import dot, einsum, once, reciprocal
+from jaxssm.core.hints import once
+from jaxssm.core.linalg import dot, einsum, reciprocal
 from jaxssm.core.loops import fold, scan
 from jaxssm.kalman.conditioning import column_scale
 from jaxssm.kalman.system import Moments, WidePart, rank_tolerance

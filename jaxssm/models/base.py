@@ -14,7 +14,7 @@ from jaxssm.core.arrays import as_floats, cast, is_traced, namespace
 from jaxssm.core.boundary import Precision, check, run
 from jaxssm.core.checks import TIME_RULE, poison
 from jaxssm.core.data import Data, Interface, read, read_inputs
-from jaxssm.core.linalg import once
+from jaxssm.core.hints import once
 from jaxssm.core.module import Module, describe
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result, Values

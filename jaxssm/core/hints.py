@@ -1,0 +1,47 @@
+"""Functions that change no value, but steer the code that XLA generates for a CPU."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+# On a CPU, XLA compiles a loop as one kernel if its body is light enough, which from 0.12 covers nearly all of ours.
+FUSES_LOOPS = jax.version.__version_info__ >= (0, 12)
+LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
+SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def once(tree: Tree) -> Tree:
+    """Stop XLA from recomputing a value for each of its uses."""
+    tree = lax.optimization_barrier(tree)
+    return tree if FUSES_LOOPS or not on_cpu() else jax.tree.map(_as_if_costly, tree)
+
+
+def _as_if_costly(a: Array) -> Array:
+    """Older versions drop barriers, but never repeat a division. This one is by a 1 that only LLVM sees through."""
+    return a / (jnp.isnan(a).astype(jnp.int32) | 1).astype(a.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a
+
+
+def vectorized(a: Array) -> Array:
+    """`once`, and by vector code even if the rows are short. LLVM unrolls only the innermost loop, so add one."""
+    if FUSES_LOOPS and on_cpu() and a.shape[-1] in SHORT_ROWS and 2 * a.size < LIBRARY_SUM:
+        a = jnp.where(jnp.arange(2).reshape(2, *(1,) * a.ndim) == 0, a, 0).sum(0)
+    return once(a)
+
+
+def move_axis(tree: Tree, source: int, destination: int) -> Tree:
+    """Exchange the first place and the last, in a kernel of its own. Merged with others it is several times slower."""
+
+    def move(a: Array) -> Array:
+        moved, lanes = jnp.moveaxis(lax.optimization_barrier(a), source, destination), a.shape[source]
+        rows = (lanes, a.size // lanes) if destination == 0 else (a.size // lanes, lanes)
+        return lax.optimization_barrier(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
+
+    return jax.tree.map(move, tree)
