@@ -17,7 +17,7 @@ from jaxssm.core.loops import fold, scan
 from jaxssm.kalman import forward
 from jaxssm.kalman.forward import CovarianceUpdate, MeanUpdate
 from jaxssm.kalman.segments import Passes, Structure
-from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage
+from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage, widen
 from jaxssm.kalman.tabulated import scan_means
 
 MOMENTS = frozenset({"mean", "unknown", "cov", "cross_cov"})
@@ -59,10 +59,10 @@ def backward_passes(
         return previous, {name: found[name] for name in kept & found.keys()}
 
     def mean_step(following: Array, x: Any) -> tuple[Array, Any]:
-        ((transition, _, groups, _), gain, filtered_cov), innovation = x
+        ((transition, _, groups, _), gain, filtered_cov), (innovation, filtered_mean) = x
         r = transition.transposed_times(following)
         previous, u = fold(retrace_mean, r, (groups.design, gain, innovation), reverse=True)
-        return previous, (following, u, inner(filtered_cov, r))
+        return previous, (following, u, widen(filtered_mean, r.shape[1]) + inner(filtered_cov, r))
 
     def covariances(information: Array, inputs: tuple[Structure, Any]) -> tuple[Array, Any]:
         structure, updates = inputs
@@ -79,10 +79,8 @@ def backward_passes(
         structure, gain, _ = coefficients
         if not isinstance(updates, MeanUpdate):
             updates = scan(forward.mean_step, updates, ((structure, gain), data))[1]
-        first, (r, grouped_u, shift) = scan_means(
-            mean_step, r, coefficients, updates.innovation, constant, reverse=True
-        )
-        u, mean = _ungroup(grouped_u), updates.filtered + shift
+        first, (r, grouped_u, mean) = scan_means(mean_step, r, coefficients, updates, constant, reverse=True)
+        u = _ungroup(grouped_u)
 
         @cache
         def moments() -> dict[str, Any]:

@@ -108,7 +108,8 @@ def _backward(plan: Plan, system: System, inputs: Any, wanted: frozenset[str], i
     size, dtype = len(system.initial_cov), system.y.dtype
     information = jnp.zeros((size, size, *system.covariance_lanes), dtype)
     r = jnp.zeros((size, 1 if system.wide is None else 1 + size, *system.lanes), dtype)
-    rows = {name: len(system.y) - (name == "cross_cov") for name in (*MOMENTS, *STEP_FIELDS, "y") if name not in fixed}
+    rows = {name: len(system.y) for name in (*MOMENTS, *STEP_FIELDS, "y") if name not in fixed}
+    rows["cross_cov"] -= not plan.chunked  # a chunk's last step has a successor
     if segments.chunk_length(plan, system):
         information, r, found = parallel.backward(passes, information, r, inputs)
         found = segments.joined(found, rows)

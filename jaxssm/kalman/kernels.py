@@ -13,7 +13,7 @@ from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, route
-from jaxssm.kalman import conditioning, inference, information
+from jaxssm.kalman import chunks, conditioning, inference, information
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
@@ -56,7 +56,9 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
     assumed = assumed._replace(careful=True) if may_be_flat else assumed
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-        run: Callable[[System], dict[str, Any]] = partial(inference.infer, plan, wanted)
+        run: Callable[[System], dict[str, Any]] = partial(
+            chunks.infer if plan.shortcuts else inference.infer, plan, wanted
+        )
         if plan.shortcuts:
             # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
             look = assumed.gaps is None and (assumed.careful or not plan.careful)

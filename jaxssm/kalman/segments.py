@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core import linalg, loops, parallel
+from jaxssm.core import linalg, loops, parallel, relaxation
 from jaxssm.core.hints import on_cpu
 from jaxssm.core.sparse import Square
 from jaxssm.kalman import tabulated
@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     parallel: bool | None = None
     flat: bool = False  # whether a state may be left undetermined
     by_table: bool = False  # whether the means may use a table in the steady state
+    chunked: bool = False  # whether the lanes are consecutive chunks of one series
 
 
 class Structure(NamedTuple):
@@ -55,15 +56,33 @@ class Passes(NamedTuple):
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
 
     def is_settled(self, start: Array, end: Array) -> Array:
-        rounding, variance = 4 * (2 + len(start)) * jnp.finfo(start.dtype).eps, jnp.abs(linalg.diagonal(start))
-        spread = jnp.sqrt(jnp.where(variance <= rounding * self.scale, self.scale, variance))
-        return jnp.all(jnp.abs(end - start) <= rounding * spread[:, None] * spread)
+        spread = self._spread(start)
+        return jnp.all(jnp.abs(end - start) <= _rounding(start) * spread[:, None] * spread)
+
+    def agree(self, backwards: bool, new: tuple[Array, Array], old: tuple[Array, Array]) -> Array:
+        """Whether two pairs of a covariance and a mean differ by no more than rounding can explain.
+
+        The rounding of a state that is far from its origin spreads to the others. Going backwards, r's covariance may
+        not have been computed.
+        """
+        (cov, mean), size = new, jnp.abs(new[1][:, 0])
+        spread = self._spread(cov) + (size if backwards else 0)
+        allowed = _rounding(cov) * size + float(jnp.finfo(cov.dtype).eps) ** 0.75 * spread
+        return self.is_settled(cov, old[0]) & jnp.all(jnp.abs(mean - old[1])[:, 0] <= allowed)
+
+    def _spread(self, cov: Array) -> Array:
+        variance = jnp.abs(linalg.diagonal(cov))
+        return jnp.sqrt(jnp.where(variance <= _rounding(cov) * self.scale, self.scale, variance))
 
     def __call__(
         self, cov: Array, mean: Array, cov_inputs: Any, mean_inputs: Any, constant: Array | None = None
     ) -> tuple[Array, Array, Any]:
         cov, found = self.covariances(cov, cov_inputs)
         return cov, *self.means(mean, mean_inputs, found, constant)
+
+
+def _rounding(cov: Array) -> float:
+    return 4 * (2 + len(cov)) * float(jnp.finfo(cov.dtype).eps)
 
 
 def chunk_length(plan: Plan, system: System) -> int | None:
@@ -95,7 +114,7 @@ def cut(plan: Plan, system: System) -> Segments:
     )
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
     segments = Segments(structure, system.transition_offset[:, :, None], grouped(system.y[:, :, None]))
-    return loops.split(segments, chunk_length(plan, system) or length)
+    return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT if plan.chunked else length))
 
 
 def run(
@@ -114,7 +133,10 @@ def run(
         cov, mean, results = passes(*carry, *x)
         return (cov, mean), results
 
-    (cov, mean), results = loops.fold(step, (cov, mean), inputs, reverse=reverse, unroll=1)
+    fold: Any = functools.partial(loops.fold, unroll=1)
+    if plan.chunked:
+        fold = functools.partial(relaxation.fold, agree=functools.partial(passes.agree, reverse))
+    (cov, mean), results = fold(step, (cov, mean), inputs, reverse=reverse)
     return cov, mean, joined(results, rows)
 
 

@@ -62,7 +62,7 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
         seen &= ~(variance <= jnp.where(diagonal(noise) == 0, rounding, 0))  # a channel known beforehand says nothing
     precision = once(reciprocal(variance, seen))
     cross = Gain(whitener, precision, cross).whiten(cross)
-    gain = Gain(whitener, precision, once(cross * precision[:, None]))
+    gain = Gain(whitener, precision, cross * precision[:, None])
     cov = vectorized(cov - inner(gain.weights, cross))
     if careful:
         # Joseph's form, as a correction: C V equals Σ Kᵀ but for the digits that the subtraction lost.
@@ -75,7 +75,7 @@ def condition_mean(mean: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Ar
     """μ + K (x − C μ), and the decorrelated innovation."""
     design, gain, y = x
     innovation = once(gain.whiten(widen(y, mean.shape[1]) - matmul(design, mean)))
-    return once(mean + inner(gain.weights, innovation)), innovation
+    return mean + inner(gain.weights, innovation), innovation
 
 
 def retrace_mean(r: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:

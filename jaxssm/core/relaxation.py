@@ -1,0 +1,71 @@
+"""One long series as a batch: cut it into chunks, guess where each starts, and mend the beginnings afterwards.
+
+Most recursions forget where they started. A first sweep runs all chunks as lanes. A second starts each chunk where the
+one before ended, and stops once it agrees with the first. The caller falls back on a sequential kernel if it never does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core.hints import move_axis, on_cpu
+from jaxssm.core.loops import Carry, Step, blank, count_steps, entry, join, split, with_piece
+
+CHUNKS = 40  # the fewest lanes that XLA compiles well; longer chunks have more time to forget
+SEGMENT = 16  # steps between comparisons
+SHORTEST = 2**14  # steps in a series
+
+
+def chunk_length(requested: bool | None, steps: int) -> int | None:
+    """None if the series is too short, or the caller or the platform prefers another way."""
+    return -(-steps // (CHUNKS * SEGMENT)) * SEGMENT if requested is None and on_cpu() and steps >= SHORTEST else None
+
+
+def to_lanes(per_step: Any, length: int) -> Any:
+    return move_axis(split(per_step, length), 0, -1)
+
+
+def from_lanes(per_step: Any, steps: int) -> Any:
+    return join(move_axis(per_step, -1, 0), steps)
+
+
+def steps_left(length: Array, chunk: int, steps: int) -> Array:
+    """The length of the series as seen from the start of each chunk."""
+    return length - jnp.arange(0, steps, chunk, dtype=length.dtype)
+
+
+def fold(
+    step: Step, first: Carry, segments: Any, agree: Callable[[Carry, Carry], Array], *, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """Scan over segments, in lanes that follow one another in time. `first` is also the guess for each lane.
+
+    Without agreement, or once the carry has a NaN, the carry and the results of the last segment to run are NaN.
+    """
+    count, step = count_steps(segments), jax.jit(step)  # traced once, for its shapes and for the loop
+    last = 0 if reverse else count - 1
+
+    def handed_on(end: Array, start: Array) -> Array:
+        parts = (end[..., 1:], start[..., -1:]) if reverse else (start[..., :1], end[..., :-1])
+        return jnp.concatenate(parts, -1)
+
+    def advance(state: tuple[Array, Array, Carry, Any]) -> tuple[Array, Array, Carry, Any]:
+        done, _, carry, found = state
+        index = count - 1 - done % count if reverse else done % count
+        carry = jax.tree.map(lambda end, start: jnp.where(done == count, handed_on(end, start), end), carry, first)
+        carry, results = step(carry, entry(segments, index))
+        agreed = lax.cond(done >= count, agree, lambda *_: False, carry, entry(found[0], index))
+        found = jax.tree.map(lambda whole, part: with_piece(whole, index, part[None]), found, (carry, results))
+        return done + 1, agreed, carry, found
+
+    def goes_on(state: tuple[Array, Array, Carry, Any]) -> Array:
+        done, agreed, carry, _ = state
+        return ~agreed & (done < 2 * count) & ~jnp.isnan(jax.tree.leaves(carry)[0].sum())
+
+    shapes = jax.eval_shape(step, first, entry(segments, 0))
+    found = blank(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes))
+    _, agreed, _, found = lax.while_loop(goes_on, advance, (jnp.int32(0), False, first, found))
+    ends, results = jax.tree.map(lambda whole: whole.at[last].set(jnp.where(agreed, whole[last], jnp.nan)), found)
+    return entry(ends, last), results

@@ -1,0 +1,61 @@
+"""A long series whose covariances never settle, run as a batch of chunks. `core.relaxation` has the method."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxssm.core import relaxation
+from jaxssm.core.hints import FUSES_LOOPS
+from jaxssm.core.routes import undefined
+from jaxssm.kalman import inference
+from jaxssm.kalman.inference import STEP_FIELDS
+from jaxssm.kalman.segments import Plan
+from jaxssm.kalman.system import System
+
+MOST_STATES = 6 if FUSES_LOOPS else 8  # more fill the vector units alone
+SAMPLES, FEWEST_CHANGES = 512, 4  # fewer changes than this leave long steady stretches, which are quicker still
+
+
+def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
+    """`inference.infer`, in chunks where that suits."""
+    varying = [field for field in system.covariance_inputs[1:-1] if len(field) > 1]
+    chunk = relaxation.chunk_length(plan.parallel, len(system.y))
+    if not (chunk and varying) or plan.careful or system.lanes or len(system.initial_cov) > MOST_STATES:
+        return inference.infer(plan, wanted, system)
+    in_chunks = jax.jit(lambda system: _in_chunks(plan, wanted, chunk, system))
+    found = lax.cond(_changes_often(varying), in_chunks, undefined(in_chunks), system)
+    return lax.cond(jnp.isnan(found["log_likelihood"]), lambda: inference.infer(plan, wanted, system), lambda: found)
+
+
+def _changes_often(fields: list[Array]) -> Array:
+    samples = [field[:: len(field) // SAMPLES].reshape(-1, field[0].size) for field in fields]
+    return jnp.concatenate([sample[1:] != sample[:-1] for sample in samples], 1).any(1).sum() >= FEWEST_CHANGES
+
+
+def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -> dict[str, Any]:
+    steps = len(system.y)
+    batch = system._replace(
+        initial_mean=system.initial_mean[..., None],
+        initial_cov=system.initial_cov[..., None],
+        length=relaxation.steps_left(system.length, chunk, steps),
+        **relaxation.to_lanes({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
+    )
+    goes_back = bool(wanted) and not wanted & inference.FILTER_RESULTS
+    found = inference.infer(plan._replace(chunked=True), wanted | ({"initial_mean"} if goes_back else set()), batch)
+    alarm = 0 * found["initial_mean"].sum() if goes_back else 0
+
+    def joined(name: str, value: Any) -> Any:
+        if name.startswith("initial"):
+            return value[..., 0]
+        if name == "final":
+            return jax.tree.map(lambda leaf: leaf[..., jnp.maximum(system.length - 1, 0) // chunk], value)
+        if name == "cov_sums":
+            return value[0][..., 0], value[1].sum(-1), value[2].sum(-1)
+        if name in STEP_FIELDS and len(getattr(system, name)) == 1:
+            return value.sum(-1)
+        return relaxation.from_lanes(value, steps - (name == "cross_cov"))
+
+    log_likelihood = found["log_likelihood"].sum() + alarm
+    return {name: joined(name, found[name]) for name in wanted} | {"log_likelihood": log_likelihood}
