@@ -1,6 +1,8 @@
 """Functions that change no value, but steer the code that XLA generates for a CPU."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +38,20 @@ def vectorized(a: Array) -> Array:
     return once(a)
 
 
+def once_if_large(a: Array) -> Array:
+    """For a few numbers, a trip through memory costs more than computing them again."""
+    return vectorized(a) if a.size >= 64 else a
+
+
+def fills_one_vector(row: int) -> bool:
+    return FUSES_LOOPS and on_cpu() and row == 4
+
+
+def sum_by_loop(a: Array, axis: int) -> Array:
+    """A sum that is the innermost loop, as in `vectorized`, at any size. XLA would hand a plain one to a library."""
+    return lax.reduce(a, jnp.zeros((), a.dtype), lambda x, y: jnp.where(jnp.isnan(x), x, x + y), [axis])
+
+
 def move_axis(tree: Tree, source: int, destination: int) -> Tree:
     """Exchange the first place and the last, in a kernel of its own. Merged with others it is several times slower."""
 
@@ -45,3 +61,14 @@ def move_axis(tree: Tree, source: int, destination: int) -> Tree:
         return lax.optimization_barrier(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
 
     return jax.tree.map(move, tree)
+
+
+def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Inside a branch that is always taken. XLA would hand its small kernels to other threads if they shared a loop with
+    large arrays, which costs more than running them.
+    """
+
+    def never(*args: Any) -> Tree:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+
+    return partial(lax.cond, lax.optimization_barrier(True), function, never) if FUSES_LOOPS and on_cpu() else function

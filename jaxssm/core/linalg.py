@@ -21,7 +21,7 @@ from jaxssm.core.routes import anywhere
 UNROLL_LIMIT = 16  # terms of a reduction that are written out
 LONGEST_SUM = 64  # the same, in a matrix product
 REDUCED_PRODUCT = 2000  # multiplications below which a product without lanes is a plain reduction
-BLAS_PRODUCT = 9000 if FUSES_LOOPS else 500  # multiplications from which it goes to BLAS
+BLAS_PRODUCT = 9000  # multiplications from which it goes to BLAS
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
 BLAS_VECTOR = 8  # length from which a lone vector does
 LAPACK_SIZE = 25 if FUSES_LOOPS else 8

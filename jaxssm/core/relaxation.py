@@ -5,23 +5,35 @@ one before ended, and stops once it agrees with the first. The caller falls back
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core import loops
 from jaxssm.core.hints import move_axis, on_cpu
 from jaxssm.core.loops import Carry, Step, blank, count_steps, entry, join, split, with_piece
+from jaxssm.core.routes import Result, undefined
 
 CHUNKS = 40  # the fewest lanes that XLA compiles well; longer chunks have more time to forget
-SEGMENT = 16  # steps between comparisons
+SEGMENT = 32  # steps between comparisons, or a multiple of them
 SHORTEST = 2**14  # steps in a series
 
 
 def chunk_length(requested: bool | None, steps: int) -> int | None:
     """None if the series is too short, or the caller or the platform prefers another way."""
     return -(-steps // (CHUNKS * SEGMENT)) * SEGMENT if requested is None and on_cpu() and steps >= SHORTEST else None
+
+
+def attempt(
+    worthwhile: Array, in_chunks: Callable[[], tuple[Array, Result]], sequential: Callable[[], Result]
+) -> Result:
+    """`in_chunks` gives a number that is NaN if they did not agree, and the result."""
+    in_chunks = jax.jit(in_chunks)  # traced once for both branches
+    check, result = lax.cond(worthwhile, in_chunks, undefined(in_chunks))
+    return lax.cond(jnp.isnan(check), sequential, lambda: result)
 
 
 def to_lanes(per_step: Any, length: int) -> Any:
@@ -42,7 +54,8 @@ def fold(
 ) -> tuple[Carry, Any]:
     """Scan over segments, in lanes that follow one another in time. `first` is also the guess for each lane.
 
-    Without agreement, or once the carry has a NaN, the carry and the results of the last segment to run are NaN.
+    Without agreement, or once the carry has a NaN, the carry and the results of the last segment to run are NaN,
+    or -1 for integers.
     """
     count, step = count_steps(segments), jax.jit(step)  # traced once, for its shapes and for the loop
     last = 0 if reverse else count - 1
@@ -67,5 +80,17 @@ def fold(
     shapes = jax.eval_shape(step, first, entry(segments, 0))
     found = blank(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes))
     _, agreed, _, found = lax.while_loop(goes_on, advance, (jnp.int32(0), False, first, found))
-    ends, results = jax.tree.map(lambda whole: whole.at[last].set(jnp.where(agreed, whole[last], jnp.nan)), found)
+
+    def mark(whole: Array) -> Array:
+        failure = jnp.nan if jnp.issubdtype(whole.dtype, jnp.floating) else -1
+        return whole.at[last].set(jnp.where(agreed, whole[last], failure))
+
+    ends, results = jax.tree.map(mark, found)
     return entry(ends, last), results
+
+
+def scan(step: Step, first: Array, xs: Any, *, reverse: bool = False) -> tuple[Array, Any]:
+    """`fold` step by step, for a carry that comes to agree exactly."""
+    segment = partial(loops.scan, step, reverse=reverse)
+    carry, ys = fold(segment, first, split(xs, SEGMENT), jnp.array_equal, reverse=reverse)
+    return carry, join(ys)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.derivatives import differentiate_as
-from jaxssm.core.hints import on_cpu, once
+from jaxssm.core.hints import fills_one_vector, sum_by_loop, on_cpu, once
 from jaxssm.core.linalg import (
     LOG_2PI,
     decorrelate,
@@ -59,14 +59,14 @@ def _is_direct(normal: Normal) -> bool:
 def _direct_log_prob(normal: Normal) -> Array:
     """For a few independent channels the plain formula is one pass, and quickest. Its derivative is not."""
     variances = normal.cov.reshape(normal.weights.shape[:2])
-    channels = zip(
-        jnp.split(normal.y, normal.y.shape[1], 1),
-        *once((normal.weights[..., 0].T, -0.5 / variances.T, -0.5 * (jnp.log(variances.T) + LOG_2PI))),
-        strict=True,
-    )
-    return sum(
-        jnp.where(jnp.isnan(y), 0, (y - mean) ** 2 * weight + constant) for y, mean, weight, constant in channels
-    )  # type: ignore[return-value]
+    parameters = once((normal.weights[..., 0].T, -0.5 / variances.T, -0.5 * (jnp.log(variances.T) + LOG_2PI)))
+
+    def term(y: Array, mean: Array, weight: Array, constant: Array) -> Array:
+        return jnp.where(jnp.isnan(y), 0, (y - mean) ** 2 * weight + constant)
+
+    if fills_one_vector(len(variances)):
+        return sum_by_loop(term(normal.y[:, :, None], *parameters), 1)
+    return sum(map(term, jnp.split(normal.y, normal.y.shape[1], 1), *parameters))  # type: ignore[return-value]
 
 
 def moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:

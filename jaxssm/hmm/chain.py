@@ -47,10 +47,13 @@ class Chain(NamedTuple):
     def has_successor(self) -> Array:
         return before(self.length - 1, len(self.log_emission))[:, None]
 
-    def forwards(self, transition: Any, initial: Any) -> Link:
-        """The steps in the arithmetic of `transition`, but with the log emissions as their evidence."""
+    def forwards(self, transition: Any, initial: Any, chunked: bool = False) -> Link:
+        """The steps in the arithmetic of `transition`, but with the log emissions as their evidence.
+
+        If the lanes are `chunked` from one series, only the first begins it.
+        """
         entering = jax.tree.map(lambda leaf: jnp.roll(leaf, 1, 0), transition)
-        return Link(entering, self.log_emission, self.active.at[0].set(False), initial[None])
+        return Link(entering, self.log_emission, self.active.at[(0, 0, 0) if chunked else 0].set(False), initial[None])
 
     def backwards(self, transition: Any, last: Any) -> Link:
         transposed = jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), transition)

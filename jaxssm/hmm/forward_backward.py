@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core import relaxation
 from jaxssm.core.hints import on_cpu, once
 from jaxssm.core.linalg import larger, reduce_axis
-from jaxssm.core.loops import fold, join, split
+from jaxssm.core.loops import Step, fold, join, split
 from jaxssm.hmm.chain import Chain, Link
 from jaxssm.hmm.numbers import Logarithmic, Number, Scaled
 from jaxssm.hmm.scans import scan_messages
@@ -51,7 +52,9 @@ def propagate(protect: Callable[[Number], Number], incoming: Number, link: Link)
     return message, Passage(incoming, moved, moved / scale, message, message.sum(0))
 
 
-def infer(number: type[Number], wanted: frozenset[str], parallel: bool | None, chain: Chain) -> Inference:
+def infer(
+    number: type[Number], wanted: frozenset[str], parallel: bool | None, chain: Chain, chunked: bool = False
+) -> Inference:
     """The log-likelihood and the wanted fields of `Inference`, in the given arithmetic.
 
     Underflow can lose a state for good. A forward pass alone gives up if any state comes near it. With a backward pass
@@ -61,12 +64,15 @@ def infer(number: type[Number], wanted: frozenset[str], parallel: bool | None, c
     steps, transition = len(chain.log_emission), number.of(chain.transition)
     ones = number.of(jnp.ones((len(chain.initial), *chain.lanes), chain.log_emission.dtype))
     length = steps if chunk or not on_cpu() else chain.segment_length(number is Scaled)
+    length = relaxation.SEGMENT if chunked else length
+    run: Any = partial(relaxation.fold, agree=_agree) if chunked else partial(fold, unroll=1)
     # A lone sequence's exponentials can occupy several cores, if they are taken all at once.
     at_once = length == steps or (number is Scaled and not chain.lanes and chain.log_emission.size <= AT_ONCE_ENTRIES)
 
-    segments = split((chain.forwards(transition, number.of(chain.initial)), chain.active), steps if at_once else length)
+    links = chain.forwards(transition, number.of(chain.initial), chunked)
+    segments = split((links, chain.active), steps if at_once else length)
     kept = wanted if not has_backward else {"joint", "evidence"} if at_once else {"joint"}
-    found = fold(partial(_forward, number, frozenset(kept), chunk), ones, segments, unroll=1)[1]
+    found = run(partial(_forward, number, frozenset(kept), chunk), ones, segments)[1]
     log_likelihood = found.pop("log_likelihood").sum((0, 1))
     if not has_backward:
         found = join(found, steps)
@@ -79,7 +85,11 @@ def infer(number: type[Number], wanted: frozenset[str], parallel: bool | None, c
     if "transition_score" in wanted and len(chain.transition) == 1:
         sums["transition_score"] = jnp.zeros((*chain.transition.shape[:3], *chain.lanes), log_likelihood.dtype)
     backward = partial(_backward, number, wanted, chunk)
-    (first, sums), found = fold(backward, (ones, sums), segments, reverse=True, unroll=1)
+    if chunked:
+        first, (sums, found) = run(partial(_with_own_sums, backward, sums), ones, segments, reverse=True)
+        sums = {name: terms.sum(0) for name, terms in sums.items()}
+    else:
+        (first, sums), found = run(backward, (ones, sums), segments, reverse=True)
     log_likelihood += sums.pop("alarm")
     found = join(found, steps) | sums
     found["initial_score"] = jnp.where(chain.length > 0, (first / (number.of(chain.initial) * first).sum(0)).value, 0)
@@ -133,6 +143,17 @@ def _backward(
     }
     sums = {name: value + found[name]() for name, value in sums.items()}
     return (message, sums), {name: found[name]() for name in wanted & found.keys() - sums.keys()}
+
+
+def _with_own_sums(backward: Step, zeros: Any, message: Number, segment: Any) -> tuple[Number, Any]:
+    """A segment that may run twice cannot add to running sums."""
+    (message, sums), found = backward((message, zeros), segment)
+    return message, (sums, found)
+
+
+def _agree(new: Scaled, old: Scaled) -> Array:
+    """State by state, since later evidence can revive the least probable."""
+    return jnp.isclose(new.value, old.value, float(jnp.finfo(new.value.dtype).eps) ** 0.75, 0).all()
 
 
 def _relative(log_emission: Array, active: Array) -> tuple[Array, Array]:

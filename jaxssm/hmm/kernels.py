@@ -11,11 +11,12 @@ from jax import Array, lax
 from jaxssm.core.derivatives import differentiate_as, with_score
 from jaxssm.core.lanes import vectorize
 from jaxssm.core.routes import Route, choose, retry, route
-from jaxssm.hmm import forward_backward, paths
+from jaxssm.hmm import chunks, forward_backward, paths
 from jaxssm.hmm.chain import Chain, lane_width
 from jaxssm.hmm.forward_backward import Inference
 from jaxssm.hmm.numbers import Logarithmic, Scaled
 from jaxssm.hmm.paths import Path
+from jaxssm.hmm.scans import scan_states
 
 ARITHMETICS: tuple[Any, Any] = Logarithmic, Scaled  # the careful one and the fast one
 SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
@@ -37,7 +38,7 @@ def log_likelihood(chain: Chain) -> Array:
 
 
 def viterbi(chain: Chain) -> Path:
-    best_path = vectorize(partial(paths.best_path, route().parallel), lane_width)
+    best_path = vectorize(partial(chunks.best_path, route().parallel), lane_width)
 
     def along_path(chain: Chain) -> Path:
         states = best_path(lax.stop_gradient(chain)).states
@@ -59,17 +60,16 @@ def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
     noise = jax.random.gumbel(key, (steps, len(initial)), initial.dtype)
     chain = lax.stop_gradient(Chain(initial, transition, noise, jnp.asarray(steps)))
     links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial))
-    return paths.walk(links, chunk=chain.chunk_length(route().parallel), reverse=False)
+    return scan_states(paths.pick, links, chunk=chain.chunk_length(route().parallel), reverse=False)
 
 
 def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
-    def kernel(number: Any, wanted: frozenset[str] = wanted) -> Callable[[Chain], Inference]:
-        return partial(forward_backward.infer, number, wanted, assumed.parallel)
-
     def by_both_passes(chain: Chain) -> Inference:
-        return Inference(kernel(Scaled, frozenset({"initial_score"}))(chain).log_likelihood)
+        found = forward_backward.infer(Scaled, frozenset({"initial_score"}), assumed.parallel, chain)
+        return Inference(found.log_likelihood)
 
-    careful, fast = map(kernel, ARITHMETICS)
+    careful: Callable[[Chain], Inference] = partial(forward_backward.infer, Logarithmic, wanted, assumed.parallel)
+    fast = partial(chunks.infer, wanted, assumed.parallel)
     if not wanted:  # a backward pass can often vouch for the fast arithmetic, at a fraction of the cost of logarithms
         careful = partial(retry, Route(), careful, by_both_passes)
 

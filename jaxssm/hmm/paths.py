@@ -1,11 +1,12 @@
 """State paths: the most probable one (Bishop 13.68), and random ones."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core import linalg
+from jaxssm.core import linalg, relaxation
 from jaxssm.core.hints import once
 from jaxssm.hmm.chain import Chain, Link
 from jaxssm.hmm.scans import scan_messages, scan_states
@@ -24,32 +25,34 @@ def viterbi_step(previous: Array, link: Link) -> tuple[Array, Array]:
     return score, score
 
 
-def best_path(parallel: bool | None, chain: Chain) -> Path:
+def best_path(parallel: bool | None, chain: Chain, chunked: bool = False) -> Path:
     """Scores are kept in place of back-pointers: a maximum is much cheaper than its index."""
-    links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial))
+    links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial), chunked)
     zeros = jnp.zeros((len(chain.initial), *chain.lanes), chain.initial.dtype)
-    _, scores = scan_messages(viterbi_step, zeros, links, chunk=chain.chunk_length(parallel, by_products=False))
+    chunk = chain.chunk_length(parallel, by_products=False)
+    run: Any = relaxation.scan if chunked else partial(scan_messages, chunk=chunk)
+    scores = run(viterbi_step, zeros, links)[1]
     log_prob = once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
-    states = trace_back(parallel, chain._replace(log_emission=scores))
+    states = trace_back(parallel, chain._replace(log_emission=scores), chunked)
+    if chunked:
+        log_prob = jnp.where(states[0, 0] < 0, jnp.nan, log_prob)  # the chunks did not agree
     return Path(log_prob, jnp.where(jnp.isfinite(log_prob), states, -1))
 
 
-def trace_back(parallel: bool | None, scored: Chain) -> Array:
+def trace_back(parallel: bool | None, scored: Chain, chunked: bool = False) -> Array:
     links = scored.backwards(jnp.log(scored.transition), jnp.zeros_like(scored.initial))
-    return jnp.where(scored.active[:, 0], walk(links, chunk=scored.chunk_length(parallel), reverse=True), -1)
+    if chunked:
+        states = relaxation.scan(pick, jnp.zeros(scored.lanes, jnp.int32), links, reverse=True)[1]
+    else:
+        states = scan_states(pick, links, chunk=scored.chunk_length(parallel), reverse=True)
+    return jnp.where(scored.active[:, 0], states, -1)
 
 
-def walk(links: Link, *, chunk: int | None, reverse: bool) -> Array:
-    """At each step, pick the state with the best sum of its score and its log transition from the state just picked."""
-
-    def pick(picked: Array, link: Link) -> tuple[Array, Array]:
-        row = jnp.take_along_axis(
-            link.matrix, picked[None, None], 0, mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        picked = linalg.argmax(link.evidence + jnp.where(link.exists, row[0], link.otherwise))
-        return picked, picked
-
-    return scan_states(pick, links, chunk=chunk, reverse=reverse)
+def pick(picked: Array, link: Link) -> tuple[Array, Array]:
+    """The state with the best sum of its score and its log transition from the state just picked."""
+    row = jnp.take_along_axis(link.matrix, picked[None, None], 0, mode="promise_in_bounds", wrap_negative_indices=False)
+    picked = linalg.argmax(link.evidence + jnp.where(link.exists, row[0], link.otherwise))
+    return picked, picked
 
 
 def path_log_prob(chain: Chain, states: Array) -> Array:

@@ -1,14 +1,14 @@
 """A long series whose covariances never settle, run as a batch of chunks. `core.relaxation` has the method."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxssm.core import relaxation
 from jaxssm.core.hints import FUSES_LOOPS
-from jaxssm.core.routes import undefined
 from jaxssm.kalman import inference
 from jaxssm.kalman.inference import STEP_FIELDS
 from jaxssm.kalman.segments import Plan
@@ -24,9 +24,11 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     chunk = relaxation.chunk_length(plan.parallel, len(system.y))
     if not (chunk and varying) or plan.careful or system.lanes or len(system.initial_cov) > MOST_STATES:
         return inference.infer(plan, wanted, system)
-    in_chunks = jax.jit(lambda system: _in_chunks(plan, wanted, chunk, system))
-    found = lax.cond(_changes_often(varying), in_chunks, undefined(in_chunks), system)
-    return lax.cond(jnp.isnan(found["log_likelihood"]), lambda: inference.infer(plan, wanted, system), lambda: found)
+    in_chunks, sequential = (
+        partial(_in_chunks, plan, wanted, chunk, system),
+        partial(inference.infer, plan, wanted, system),
+    )
+    return relaxation.attempt(_changes_often(varying), in_chunks, sequential)
 
 
 def _changes_often(fields: list[Array]) -> Array:
@@ -34,7 +36,7 @@ def _changes_often(fields: list[Array]) -> Array:
     return jnp.concatenate([sample[1:] != sample[:-1] for sample in samples], 1).any(1).sum() >= FEWEST_CHANGES
 
 
-def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -> dict[str, Any]:
+def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -> tuple[Array, dict[str, Any]]:
     steps = len(system.y)
     batch = system._replace(
         initial_mean=system.initial_mean[..., None],
@@ -44,7 +46,6 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
     )
     goes_back = bool(wanted) and not wanted & inference.FILTER_RESULTS
     found = inference.infer(plan._replace(chunked=True), wanted | ({"initial_mean"} if goes_back else set()), batch)
-    alarm = 0 * found["initial_mean"].sum() if goes_back else 0
 
     def joined(name: str, value: Any) -> Any:
         if name.startswith("initial"):
@@ -57,5 +58,6 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
             return value.sum(-1)
         return relaxation.from_lanes(value, steps - (name == "cross_cov"))
 
-    log_likelihood = found["log_likelihood"].sum() + alarm
-    return {name: joined(name, found[name]) for name in wanted} | {"log_likelihood": log_likelihood}
+    log_likelihood = found["log_likelihood"].sum()
+    results = {name: joined(name, found[name]) for name in wanted} | {"log_likelihood": log_likelihood}
+    return log_likelihood + (found["initial_mean"].sum() if goes_back else 0), results

@@ -16,7 +16,7 @@ from jaxssm.kalman.forward import forward_passes
 from jaxssm.kalman.segments import Plan, Segments
 from jaxssm.kalman.system import Belief, Moments, System, WidePart
 
-KEPT_ENTRIES = 2**18  # of the covariances; beyond this the smoother finds them again
+KEPT_ENTRIES = 2**17  # of the covariances; beyond this the smoother finds them again
 FILTER_RESULTS = frozenset({"log_normalizers", "predicted", "filtered", "final"})
 STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", "emission_cov")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core import linalg, loops, parallel, relaxation
-from jaxssm.core.hints import on_cpu
+from jaxssm.core.hints import apart, on_cpu
 from jaxssm.core.sparse import Square
 from jaxssm.kalman import tabulated
 from jaxssm.kalman.steps import Group
@@ -65,10 +65,11 @@ class Passes(NamedTuple):
         The rounding of a state that is far from its origin spreads to the others. Going backwards, r's covariance may
         not have been computed.
         """
-        (cov, mean), size = new, jnp.abs(new[1][:, 0])
-        spread = self._spread(cov) + (size if backwards else 0)
-        allowed = _rounding(cov) * size + float(jnp.finfo(cov.dtype).eps) ** 0.75 * spread
-        return self.is_settled(cov, old[0]) & jnp.all(jnp.abs(mean - old[1])[:, 0] <= allowed)
+        (cov, mean), eps = new, float(jnp.finfo(new[0].dtype).eps)
+        rounding = _rounding(cov) * jnp.abs(mean[:, 0])
+        spread = self._spread(cov) + (jnp.abs(mean[:, 0]) if backwards else 0)
+        share = jnp.clip((rounding * linalg.reciprocal(spread, spread > 0)).max(0), eps**0.75, eps**0.55)
+        return self.is_settled(cov, old[0]) & jnp.all(jnp.abs(mean - old[1])[:, 0] <= rounding + share * spread)
 
     def _spread(self, cov: Array) -> Array:
         variance = jnp.abs(linalg.diagonal(cov))
@@ -114,7 +115,7 @@ def cut(plan: Plan, system: System) -> Segments:
     )
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
     segments = Segments(structure, system.transition_offset[:, :, None], grouped(system.y[:, :, None]))
-    return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT if plan.chunked else length))
+    return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT // 2 if plan.chunked else length))
 
 
 def run(
@@ -167,7 +168,7 @@ def _with_steady_state(
 
         def segment(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             done, mean, results = state
-            mean, result = passes.means(mean, loops.entry(inputs[1], place(done)), found, constant)
+            mean, result = apart(passes.means)(mean, loops.entry(inputs[1], place(done)), found, constant)
             pieces = joined(jax.tree.map(lambda leaf: leaf[None], result), dict.fromkeys(rows))
             return done + 1, mean, jax.tree.map(lambda a, b: loops.with_piece(a, place(done), b), results, pieces)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import once, vectorized
+from jaxssm.core.hints import once, once_if_large
 from jaxssm.core.linalg import (
     decorrelate,
     diagonal,
@@ -63,9 +63,10 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
     precision = once(reciprocal(variance, seen))
     cross = Gain(whitener, precision, cross).whiten(cross)
     gain = Gain(whitener, precision, cross * precision[:, None])
-    cov = vectorized(cov - inner(gain.weights, cross))
+    cov = once_if_large(cov - inner(gain.weights, cross))
     if careful:
         # Joseph's form, as a correction: C V equals Σ Kᵀ but for the digits that the subtraction lost.
+        cov = once(cov)
         error = once(matmul(design, cov) - matmul(noise, gain.unwhiten(gain.weights)))
         cov = once(symmetrize(cov - inner(gain.weights, gain.whiten(error))))
     return cov, gain
@@ -75,14 +76,14 @@ def condition_mean(mean: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Ar
     """μ + K (x − C μ), and the decorrelated innovation."""
     design, gain, y = x
     innovation = once(gain.whiten(widen(y, mean.shape[1]) - matmul(design, mean)))
-    return mean + inner(gain.weights, innovation), innovation
+    return once_if_large(mean + inner(gain.weights, innovation)), innovation
 
 
 def retrace_mean(r: Array, x: tuple[Array, Gain, Array]) -> tuple[Array, Array]:
     """Take r = ∂ log-likelihood / ∂ mean back through `condition_mean`. Also gives u = −∂ log-likelihood / ∂ x."""
     design, gain, innovation = x
-    u = gain.unwhiten(gain.precision[:, None] * widen(innovation, r.shape[1]) - matmul(gain.weights, r))
-    return r + inner(design, u), u
+    u = gain.unwhiten(once_if_large(gain.precision[:, None] * widen(innovation, r.shape[1]) - matmul(gain.weights, r)))
+    return once_if_large(r + inner(design, u)), u
 
 
 def retrace_cov(information: Array, x: tuple[Array, Gain]) -> tuple[Array, Array]:
@@ -94,9 +95,9 @@ def retrace_cov(information: Array, x: tuple[Array, Gain]) -> tuple[Array, Array
     design, gain = x
     design = gain.whiten(design)
     weighted = matmul(gain.weights, information)
-    one_sided = vectorized(information - inner(weighted, design))
-    pull = once(gain.precision[:, None] * design - matmul(gain.weights, one_sided))
-    information = vectorized(one_sided + inner(design, pull))
+    one_sided = once_if_large(information - inner(weighted, design))
+    pull = once_if_large(gain.precision[:, None] * design - matmul(gain.weights, one_sided))
+    information = once_if_large(one_sided + inner(design, pull))
     spread = matmul(weighted, transpose(gain.weights)) + gain.precision[:, None] * identity(len(design), design)
     return information, gain.unwhiten(transpose(gain.unwhiten(spread)))
 
