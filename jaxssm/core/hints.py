@@ -40,7 +40,7 @@ def vectorized(a: Array) -> Array:
 
 def once_if_large(a: Array) -> Array:
     """For a few numbers, a trip through memory costs more than computing them again."""
-    return vectorized(a) if a.size >= 64 else a
+    return vectorized(a) if on_cpu() and a.size >= 64 else a
 
 
 def fills_one_vector(row: int) -> bool:
@@ -53,9 +53,11 @@ def sum_by_loop(a: Array, axis: int) -> Array:
 
 
 def move_axis(tree: Tree, source: int, destination: int) -> Tree:
-    """Exchange the first place and the last, in a kernel of its own. Merged with others it is several times slower."""
+    """From first to last or back, in a kernel of its own. Merged with others it is several times slower on a CPU."""
 
     def move(a: Array) -> Array:
+        if not on_cpu():
+            return once(jnp.moveaxis(a, 0, -1)) if source == 0 else jnp.moveaxis(once(a), -1, 0)
         moved, lanes = jnp.moveaxis(lax.optimization_barrier(a), source, destination), a.shape[source]
         rows = (lanes, a.size // lanes) if destination == 0 else (a.size // lanes, lanes)
         return lax.optimization_barrier(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
@@ -64,8 +66,9 @@ def move_axis(tree: Tree, source: int, destination: int) -> Tree:
 
 
 def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Inside a branch that is always taken. XLA would hand its small kernels to other threads if they shared a loop with
-    large arrays, which costs more than running them.
+    """The function inside a branch that is always taken.
+
+    In a loop that also touches large arrays, XLA would hand its small kernels to other threads, at a loss.
     """
 
     def never(*args: Any) -> Tree:

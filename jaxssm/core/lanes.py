@@ -56,6 +56,7 @@ def _over_blocks(
         fields = {name: value for name in often_equal if len(value := getattr(batch, name)) > 1}
         if not fields:
             return run(batch)
+        # XLA sums numbers several times faster than it reduces flags.
         equal = sum((value != value[:1]).sum(dtype=jnp.float32) for value in fields.values()) == 0
         shared = batch._replace(**{name: value[:1] for name, value in fields.items()})
         return lax.cond(equal, lambda: _broadcast(run(shared), batch_size(batch)), lambda: run(batch))

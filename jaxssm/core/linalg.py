@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import FUSES_LOOPS, LIBRARY_SUM, on_cpu, once, vectorized
+from jaxssm.core.hints import FUSES_LOOPS, LIBRARY_SUM, on_cpu, once, once_if_large, vectorized
 from jaxssm.core.loops import entry, fold, scan
 from jaxssm.core.routes import anywhere
 
@@ -33,6 +33,12 @@ dot = functools.partial(jnp.matmul, precision="highest")
 
 def transpose(a: Array) -> Array:
     return a.swapaxes(0, 1)
+
+
+def left_transpose(a: Array) -> Array:
+    """aᵀ as the left factor of a product. Older versions of XLA have a slow library for that, unless it is copied."""
+    is_slow = on_cpu() and not FUSES_LOOPS and a.ndim == 2 and a.size >= BLAS_SHARED
+    return once(transpose(a)) if is_slow else transpose(a)
 
 
 def to_lanes(a: Array) -> Array:
@@ -129,7 +135,7 @@ def inner(a: Array, b: Array) -> Array:
     """aᵀ @ b. For a lone vector b, summing a's rows where they lie beats a product, which would copy them first."""
     if b.size == len(b) > 1 and a.size < LIBRARY_SUM and math.prod(a.shape[2:]) == 1:
         return once((a * b).sum(0)[:, None])
-    return matmul(transpose(a), b)
+    return matmul(transpose(a) if b.shape[1] == 1 else left_transpose(a), b)
 
 
 def vecmat(vector: Array, matrix: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -> Array:
@@ -194,7 +200,7 @@ def ldl(a: Array) -> tuple[Array, Array, Array]:
         pivot = jnp.where(entry(row, k) <= noise, 0, entry(row, k))
         column = vectorized(jnp.where(index > k, row * reciprocal(pivot, pivot != 0), 0))
         row = vectorized(jnp.where(index == k, 1, row))
-        return vectorized(jnp.where(index == k, 0, rest) - column[:, None] * row), (column, pivot)
+        return once_if_large(jnp.where(index == k, 0, rest) - column[:, None] * row), (column, pivot)
 
     stride = 1 if on_cpu() else UNROLL_LIMIT  # on a GPU an iteration costs as much as five kernels
     rest, (columns, pivots) = fold(eliminate, a, (jnp.arange(size), noise), stride=stride)

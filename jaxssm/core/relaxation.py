@@ -1,7 +1,7 @@
 """One long series as a batch: cut it into chunks, guess where each starts, and mend the beginnings afterwards.
 
 Most recursions forget where they started. A first sweep runs all chunks as lanes. A second starts each chunk where the
-one before ended, and stops once it agrees with the first. The caller falls back on a sequential kernel if it never does.
+one before ended, and stops once it agrees with the first. If it never does, a sequential kernel takes over.
 """
 
 from collections.abc import Callable
@@ -79,7 +79,7 @@ def fold(
 
     shapes = jax.eval_shape(step, first, entry(segments, 0))
     found = blank(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes))
-    _, agreed, _, found = lax.while_loop(goes_on, advance, (jnp.int32(0), False, first, found))
+    _, agreed, _, found = lax.while_loop(goes_on, advance, (jnp.int32(0), jnp.zeros((), bool), first, found))
 
     def mark(whole: Array) -> Array:
         failure = jnp.nan if jnp.issubdtype(whole.dtype, jnp.floating) else -1

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.derivatives import differentiate_as
-from jaxssm.core.hints import fills_one_vector, sum_by_loop, on_cpu, once
+from jaxssm.core.hints import fills_one_vector, on_cpu, once, sum_by_loop
 from jaxssm.core.linalg import (
     LOG_2PI,
     decorrelate,

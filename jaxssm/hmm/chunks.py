@@ -51,8 +51,9 @@ def _attempt(parallel: bool | None, in_chunks: Callable[[Chain], Any], kernel: C
         return kernel(chain)
 
     def as_batch() -> tuple[Array, Any]:
-        per_step = relaxation.to_lanes((chain.transition, chain.log_emission), chunk)
-        found = in_chunks(Chain(chain.initial[:, None], *per_step, relaxation.steps_left(chain.length, chunk, steps)))
+        transition, log_emission = relaxation.to_lanes((chain.transition, chain.log_emission), chunk)
+        length = relaxation.steps_left(chain.length, chunk, steps)
+        found = in_chunks(Chain(chain.initial[:, None], transition, log_emission, length))
         return found.log_likelihood, found
 
     # With zeros a chain may never forget, as from left to right.

@@ -176,7 +176,8 @@ def _with_steady_state(
         return done, end, mean, results
 
     def shapes() -> dict[str, Any]:
-        result = passes(cov, mean, *loops.entry(inputs, 0), jnp.zeros((), bool) if by_table else None)[2]
+        cov_inputs, mean_inputs = loops.entry(inputs, 0)
+        result = passes(cov, mean, cov_inputs, mean_inputs, jnp.zeros((), bool) if by_table else None)[2]
         return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
 
     results = loops.blank(jax.eval_shape(shapes))
