@@ -18,7 +18,7 @@ from jaxssm.core.loops import Carry, Step, blank, count_steps, entry, join, spli
 from jaxssm.core.routes import Result, undefined
 
 CHUNKS = 40  # the fewest lanes that XLA compiles well; longer chunks have more time to forget
-SEGMENT = 32  # steps between comparisons, or a multiple of them
+SEGMENT = 32  # steps; a chunk is a whole number of these, and is compared at least this often
 SHORTEST = 2**14  # steps in a series
 
 

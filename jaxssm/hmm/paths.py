@@ -35,7 +35,8 @@ def best_path(parallel: bool | None, chain: Chain, chunked: bool = False) -> Pat
     log_prob = once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
     states = trace_back(parallel, chain._replace(log_emission=scores), chunked)
     if chunked:
-        log_prob = jnp.where(states[0, 0] < 0, jnp.nan, log_prob)  # the chunks did not agree
+        disagreed = jnp.isnan(scores[-1, 0, 0]) | (states[0, 0] < 0)
+        log_prob = jnp.where(disagreed, jnp.nan, log_prob)
     return Path(log_prob, jnp.where(jnp.isfinite(log_prob), states, -1))
 
 

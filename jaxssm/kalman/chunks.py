@@ -20,15 +20,12 @@ SAMPLES, FEWEST_CHANGES = 512, 4  # fewer changes than this leave long steady st
 
 def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """`inference.infer`, in chunks where that suits."""
-    varying = [field for field in system.covariance_inputs[1:-1] if len(field) > 1]
+    sequential = partial(inference.infer, plan, wanted, system)
+    varying = [field for field in system.covariance_inputs[1:-1] if len(field) > 1]  # all but the prior and the length
     chunk = relaxation.chunk_length(plan.parallel, len(system.y))
     if not (chunk and varying) or plan.careful or system.lanes or len(system.initial_cov) > MOST_STATES:
-        return inference.infer(plan, wanted, system)
-    in_chunks, sequential = (
-        partial(_in_chunks, plan, wanted, chunk, system),
-        partial(inference.infer, plan, wanted, system),
-    )
-    return relaxation.attempt(_changes_often(varying), in_chunks, sequential)
+        return sequential()
+    return relaxation.attempt(_changes_often(varying), partial(_in_chunks, plan, wanted, chunk, system), sequential)
 
 
 def _changes_often(fields: list[Array]) -> Array:
@@ -44,6 +41,7 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
         length=relaxation.steps_left(system.length, chunk, steps),
         **relaxation.to_lanes({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
     )
+    # A backward pass that failed shows in the score of the first state.
     goes_back = bool(wanted) and not wanted & inference.FILTER_RESULTS
     found = inference.infer(plan._replace(chunked=True), wanted | ({"initial_mean"} if goes_back else set()), batch)
 
