@@ -12,8 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxssm.core import checks
 from jaxssm.core.arrays import cast, inside_transformation, is_traced, namespace, to_numpy
-from jaxssm.core.cores import on_all_cores
+from jaxssm.core.cores import calling_thread, on_all_cores
 from jaxssm.core.data import Data, Interface, read
+from jaxssm.core.hints import in_one_kernel, on_cpu
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result
 from jaxssm.core.routes import Route, assume
@@ -45,8 +46,24 @@ class Precision(NamedTuple):
         floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
         return cls.of(np.result_type(np.float32, *floats or [np.dtype(float)]), namespace(tree) is np)
 
-    def scope(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if self.on_host and self.dtype == np.float64 else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with (
+            jax.enable_x64(True) if self.on_host and self.dtype == np.float64 else contextlib.nullcontext(),
+            jax.default_device(calling_thread()) if self.on_host and on_cpu() else contextlib.nullcontext(),
+        ):
+            yield
+
+    def place(self, tree: Any, sharding: Any = None) -> Any:
+        with self.scope():
+            return jax.device_put(cast(tree, self.dtype), sharding)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.on_host:
+            return jax.jit(function)
+        # Only the outermost jit can take options. By default XLA leaves half of a 512-bit vector unit idle.
+        options = {"xla_cpu_prefer_vector_width": 512}
+        return jax.jit(functools.partial(in_one_kernel, function), compiler_options=options)
 
     def deliver(self, tree: Any) -> Any:
         return to_numpy(tree) if self.on_host else tree
@@ -55,7 +72,7 @@ class Precision(NamedTuple):
 class Checked(NamedTuple):
     needs: Interface
     unchecked: frozenset[str]  # traced parameters, which turn to NaN if they are outside their domain
-    in_precision: Callable[[np.dtype], Any]
+    in_precision: Callable[[Precision], Any]
 
 
 def check(model: Fittable) -> Checked:
@@ -64,7 +81,7 @@ def check(model: Fittable) -> Checked:
         return Checked(
             _check(model),
             checks.unchecked_paths(model),
-            lambda dtype: cast(model if is_traced(leaves) else to_numpy(model), dtype),
+            lambda precision: cast(model if is_traced(leaves) else to_numpy(model), precision.dtype),
         )
     return _check_contents(
         structure, tuple([(array.dtype, array.shape, array.tobytes()) for array in map(np.asarray, leaves)])
@@ -74,7 +91,7 @@ def check(model: Fittable) -> Checked:
 @functools.lru_cache(maxsize=64)
 def _check_contents(structure: Any, contents: tuple[tuple[np.dtype, tuple[int, ...], bytes], ...]) -> Checked:
     model = structure.unflatten([np.frombuffer(raw, dtype).reshape(shape) for dtype, shape, raw in contents])
-    return Checked(_check(model), frozenset(), functools.cache(lambda dtype: jax.device_put(cast(model, dtype))))
+    return Checked(_check(model), frozenset(), functools.cache(lambda precision: precision.place(model)))
 
 
 def _check(model: Fittable) -> Interface:
@@ -112,19 +129,18 @@ def run(
     buckets = make_buckets(data._replace(on_host=precision.on_host), needs, pad=pad)
     if widen_for_gaps and precision.on_host and any(bucket.gaps for bucket in buckets):
         precision = Precision(np.dtype(np.float64), True)
-    with precision.scope():
-        model = checked.in_precision(precision.dtype)
-        extras = cast(extra(data, checked.needs), precision.dtype) if extra else ()
-        results = []
-        for bucket in buckets:
-            count, steps = bucket.batch.y.shape[:2]
-            own = extras if isinstance(bucket.members, range) else _take(extras, np.resize(bucket.members, count))
-            compiled = _compile(
-                method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(bucket)
-            )
-            known, rows = Route(None, bucket.gaps, parallel, needs.pattern), (bucket.batch, own)
-            call = functools.partial(_call, compiled, model, precision, known)
-            results.append(on_all_cores(call, rows, steps) if precision.on_host else call(rows))
+    model, extras, results = checked.in_precision(precision), [()] * len(buckets), []
+    if extra:
+        with precision.scope():
+            extras = _share_out(cast(extra(data, checked.needs), precision.dtype), buckets)
+    for bucket, own in zip(buckets, extras, strict=True):
+        count, steps = bucket.batch.y.shape[:2]
+        compiled = _compile(
+            method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(bucket)
+        )
+        known, rows = Route(None, bucket.gaps, parallel, needs.pattern), (bucket.batch, own)
+        call = functools.partial(on_best_route, compiled, precision, known, model)
+        results.append(on_all_cores(call, rows, steps) if precision.on_host and count > 1 else call(*rows))
     if precision != asked:
         results = to_numpy(cast(results, asked.dtype))
     if precision.on_host or is_traced(results) or not isinstance(data.y, list):
@@ -133,30 +149,26 @@ def run(
     return jax.device_put(_assemble(to_numpy(results), buckets, data))
 
 
-def _call(compiled: Callable[..., Any], model: Fittable, precision: Precision, known: Route, rows: Any) -> Any:
-    with precision.scope():  # each thread has settings of its own
-        return precision.deliver(on_best_route(compiled, (model, *rows), known))
-
-
-def on_best_route(function: Callable[..., Any], args: tuple[Any, ...], known: Route) -> Any:
+def on_best_route(function: Callable[..., Any], precision: Precision, known: Route, *args: Any) -> Any:
     """Outside a trace, try the fast kernels alone, and compile the careful ones only if those give up.
 
     The result is a log-likelihood, or has one as its first field.
     """
-    if inside_transformation():
+
+    def attempt(assumed: Route) -> Any:
+        with precision.scope(), assume(assumed):
+            return precision.deliver(function(*args))
+
+    if not precision.on_host and inside_transformation():
         ambient = assume.value
         parallel = ambient.parallel if known.parallel is None else known.parallel
-        with assume(known._replace(careful=ambient.careful, parallel=parallel)):
-            return function(*args)
-    with assume(known._replace(careful=False)):
-        result = function(*args)
+        return attempt(known._replace(careful=ambient.careful, parallel=parallel))
+    result = attempt(known._replace(careful=False))
     log_likelihood = (
         jax.tree.leaves(result)[0] if isinstance(result, Result | tuple) else getattr(result, "log_likelihood", result)
     )
-    if not (np if log_likelihood.is_fully_addressable else jnp).isnan(log_likelihood).any():
-        return result
-    with assume(known._replace(careful=True)):
-        return function(*args)
+    isnan = np.isnan if getattr(log_likelihood, "is_fully_addressable", True) else jnp.isnan
+    return attempt(known._replace(careful=True)) if isnan(log_likelihood).any() else result
 
 
 def over_batch(function: Callable[..., Any], batch: Sequence, *extras: Any) -> Any:
@@ -184,8 +196,7 @@ def _compile(
         return one(*_take((batch, *extras), 0)) if single else over_batch(one, batch, *extras)
 
     if sharding is None:
-        # Only the outermost jit can take options. By default XLA leaves half of a 512-bit vector unit idle.
-        return jax.jit(batched, compiler_options={"xla_cpu_prefer_vector_width": 512} if precision.on_host else None)
+        return precision.compile(batched)
     mesh, rows = sharding
     return jax.jit(
         jax.shard_map(batched, mesh=mesh, in_specs=(PartitionSpec(), rows, rows), out_specs=rows, check_vma=False)
@@ -203,6 +214,12 @@ def _sharding(bucket: Bucket) -> Any:
 
 def _take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _share_out(extras: Any, buckets: list[Bucket]) -> list[Any]:
+    if isinstance(buckets[0].members, range):
+        return [extras]
+    return [_take(extras, np.resize(bucket.members, len(bucket.batch.y))) for bucket in buckets]
 
 
 def _assemble(results: list[Any], buckets: list[Bucket], data: Data) -> Any:

@@ -183,6 +183,9 @@ class Simplex(Real):
     def room(self, value: Array) -> Array:
         return root(value)
 
+    def project(self, value: Array, floor: Any) -> Array:
+        return jnp.maximum(value, floor)
+
 
 @dataclass(frozen=True)
 class Covariance(Real):

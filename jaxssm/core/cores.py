@@ -1,5 +1,6 @@
-"""Share a batch of NumPy data among a CPU's cores. XLA runs a loop on one core, so this takes Python's threads."""
+"""Which of a CPU's cores run a call on NumPy data. XLA keeps a loop on one, so sharing takes Python's threads."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxlib import xla_client
 
 from jaxssm.core.hints import on_cpu
 
@@ -17,16 +19,22 @@ STEPS_FOR_A_THREAD = 2**13  # fewer take about as long as handing them over
 _threads = ThreadPoolExecutor(CORES, "jaxssm")
 
 
-def on_all_cores(function: Callable[[Any], Any], batch: Any, steps: int) -> Any:
-    """function(batch), from equal shares of its rows. The function returns NumPy arrays with a row for each."""
+@functools.cache
+def calling_thread() -> Any:
+    """A CPU device that runs programs in the thread that calls them. Waking another takes longer than 100 steps."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+
+
+def on_all_cores(function: Callable[..., Any], batch: tuple[Any, ...], steps: int) -> Any:
+    """function(*batch), from equal shares of its rows. The function returns NumPy arrays with a row for each."""
     count = len(jax.tree.leaves(batch)[0])
     shares = min(CORES, count, count * steps // STEPS_FOR_A_THREAD)
     if shares < 2 or not on_cpu():
-        return function(batch)
+        return function(*batch)
     size = math.ceil(count / shares)
     # The last share overlaps its neighbour, so that one compilation serves all.
     rows = [slice(end - size, end) for end in [*range(size, count, size), count]]
-    parts = list(_threads.map(lambda own: function(jax.tree.map(lambda leaf: leaf[own], batch)), rows))
+    parts = list(_threads.map(lambda own: function(*jax.tree.map(lambda leaf: leaf[own], batch)), rows))
     whole = jax.tree.map(lambda leaf: np.empty((count, *leaf.shape[1:]), leaf.dtype), parts[0])
 
     def fill(start: int, own: slice, part: Any) -> None:

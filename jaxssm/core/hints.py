@@ -13,6 +13,7 @@ Tree = TypeVar("Tree")
 # On a CPU, XLA compiles a loop as one kernel if its body is light enough, which from 0.12 covers nearly all of ours.
 FUSES_LOOPS = jax.version.__version_info__ >= (0, 12)
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
+ONE_KERNEL_ENTRIES = 2**12  # of the arguments of a call that is worth compiling as one kernel
 SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
 
 
@@ -75,3 +76,16 @@ def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
 
     return partial(lax.cond, lax.optimization_barrier(True), function, never) if FUSES_LOOPS and on_cpu() else function
+
+
+def in_one_kernel(function: Callable[..., Tree], *args: Any) -> Tree:
+    """function(*args) as the body of a loop that runs once. Separate small kernels would wake other threads."""
+    if not (FUSES_LOOPS and on_cpu()) or sum(leaf.size for leaf in jax.tree.leaves(args)) > ONE_KERNEL_ENTRIES:
+        return function(*args)
+    function = jax.jit(function)  # traced once, for its shapes and for the loop
+
+    def body(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
+        return ~state[0], function(*lax.optimization_barrier((args, state[0]))[0])
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+    return lax.while_loop(lambda state: state[0], body, (lax.optimization_barrier(True), empty))[1]

@@ -1,6 +1,7 @@
 """The base of what inference returns."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -28,6 +29,7 @@ class Result(Module):
         return ()
 
     @classmethod
+    @functools.cache
     def _step_fields(cls) -> dict[str, int]:
         return {
             field.name: field.metadata["shorter"] for field in dataclasses.fields(cls) if "shorter" in field.metadata

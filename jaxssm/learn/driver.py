@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxssm.core.arrays import to_numpy
+from jaxssm.core.hints import in_one_kernel
 from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence
 from jaxssm.learn.problem import Problem
@@ -47,7 +48,8 @@ class Run:
     def begin(self, method: Method) -> None:
         search, batch = self.search._replace(inner=None), self.problem.source.first[0].batch
         status = np.where(search.status == Status.INVALID, Status.INVALID, Status.RUNNING).astype(np.int32)
-        inner = _begin(method, self.problem.goal, search, jax.tree.map(lambda leaf: leaf[:1], batch))
+        begin = functools.partial(_begin_each, method) if np.ndim(status) else method.begin
+        inner = begin(self.problem.goal, search, jax.tree.map(lambda leaf: leaf[:1], batch))
         self.restore(search._replace(status=status, inner=inner), self.histories)
 
     def finish(self, method: Method, between: Callable[[], None] = lambda: None) -> None:
@@ -98,8 +100,8 @@ def _each_start(function: Callable[..., Any], search: Search, *args: Any) -> Any
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _begin(method: Method, goal: Goal, search: Search, batch: Sequence) -> Any:
-    return _each_start(lambda search: method.begin(goal, search, batch), search)
+def _begin_each(method: Method, goal: Goal, search: Search, batch: Sequence) -> Any:
+    return jax.vmap(lambda search: method.begin(goal, search, batch))(search)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -116,7 +118,7 @@ def _update(method: Method, goal: Goal, search: Search, totals: Any, batches: An
         updated = method.update(goal, search, totals, batches)._replace(passes=search.passes + 1)
         return select(search.status == Status.RUNNING, updated, search)
 
-    return _each_start(update, search, totals)
+    return in_one_kernel(functools.partial(_each_start, update), search, totals)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

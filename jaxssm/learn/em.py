@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxssm.core.module import parameters, with_values
+from jaxssm.core.constraints import Positive, Simplex
+from jaxssm.core.module import Parameter, parameters, with_values
 from jaxssm.core.sequences import Sequence
 from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.learn import lbfgs
+from jaxssm.learn.coordinates import Chart
 from jaxssm.learn.priors import LogPrior
 from jaxssm.learn.search import Goal, Method, Search, Status, batch_total, select
 
 SLOW_RATE = 0.6  # the ratio of consecutive gains from which a quasi-Newton method is quicker
 SMALL_GAIN = 1e-3  # nats for each observed value; larger gains mean that EM is still finding its way
 MOST_WARM_UP = 100
+AT_REST = 1e-4  # the relative growth in one iteration below which a parameter is not leaving the edge of its domain
 
 
 def m_step(goal: Goal, model: Any, statistics: list[Statistic], effort: int = 100) -> Any:
@@ -58,7 +61,7 @@ class Iterate(NamedTuple):
 
 @dataclass(frozen=True)
 class EM(Method):
-    """The textbook iteration. With `warm_up`, it stops as soon as it becomes slow."""
+    """The textbook iteration. With `warm_up`, it stops as soon as it becomes slow, or its convergence is in doubt."""
 
     warm_up: bool = False
     effort: int = 100
@@ -79,16 +82,40 @@ class EM(Method):
         rate = gain / last_gain
         converged = (gain <= rounding) | ((gain < goal.tol * (1 - rate)) & (rate > 0))
         status = goal.verdict(iteration, converged)
+        proposal = m_step(_off_zero(goal, model) if self.warm_up else goal, model, statistics, self.effort)
         if self.warm_up:
             slow = (rate > SLOW_RATE) & (rate < 1) & (gain < SMALL_GAIN * goal.count)
-            status = jnp.where(
-                converged | slow | (iteration >= jnp.minimum(goal.max_iter, MOST_WARM_UP)), Status.SLOW, Status.RUNNING
-            )
-        inner = Iterate(m_step(goal, model, statistics, self.effort), gain)
+            ends = converged | slow | (iteration >= jnp.minimum(goal.max_iter, MOST_WARM_UP))
+            certain = (status == Status.CONVERGED) & _is_at_rest(goal.freedom, model, proposal)
+            status = jnp.select([certain, ends], [Status.CONVERGED, Status.SLOW], Status.RUNNING)
         stepped = search.reach(model, log_likelihood, objective)._replace(
-            iteration=iteration, status=status, inner=inner
+            iteration=iteration, status=status, inner=Iterate(proposal, gain)
         )
         return select(sound, stepped, search.failed(Status.SLOW if self.warm_up else Status.STALLED))
+
+
+def _off_zero(goal: Goal, model: Any) -> Goal:
+    """A probability that underflows could never show that it ought to grow again."""
+    trace = float(jnp.finfo(goal.count.dtype).eps) ** 1.5
+    floors = {leaf.path: trace for leaf in parameters(model) if isinstance(leaf.constraint, Simplex)}
+    return goal._replace(freedom=goal.freedom.replace(floors=goal.freedom.floors | floors))
+
+
+def _is_at_rest(freedom: Freedom, model: Any, proposal: Any) -> Any:
+    """Whether a small gain means a maximum.
+
+    EM multiplies a probability or a rate, so one near 0 gains little however far it has to go. The noise of a
+    continuous state gives no such sign.
+    """
+
+    def to_edge(leaf: Parameter) -> Array:
+        return leaf.value if isinstance(leaf.constraint, Positive) else leaf.constraint.room(leaf.value) ** 2
+
+    if model._regimes() is None:
+        return False
+    old, new = (Chart(each, freedom).flat(to_edge) for each in (model, proposal))
+    free = Chart(model, freedom).flat(lambda leaf: freedom.masks[leaf.path])
+    return jnp.all(~free | ((old > 0) & (new <= (1 + AT_REST) * old)))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One iteration of EM, as a pure function."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,23 +44,16 @@ def em_step(
     checked = check(model)
     data = read(y, inputs, lengths, checked.needs)
     precision = Precision.of(data.dtype, data.on_host)
+    freedom = freedom_of(model if is_traced(model) else to_numpy(model), frozen, None)
+    model = checked.in_precision(precision)
+    require_em(model, freedom)
+    buckets = make_buckets(data._replace(on_host=precision.on_host), checked.needs)
+    gaps = {bucket.gaps for bucket in buckets}
+    known = Route(None, None if None in gaps else any(gaps), parallel)
     with precision.scope():
-        model = checked.in_precision(precision.dtype)
-        freedom = freedom_of(model if is_traced(model) else to_numpy(model), frozen, None)
-        require_em(model, freedom)
-        buckets = make_buckets(data._replace(on_host=precision.on_host), checked.needs)
-        gaps = {bucket.gaps for bucket in buckets}
-        args = (
-            checked.unchecked,
-            model,
-            freedom,
-            cast(LogPrior.of(prior, model), precision.dtype),
-            [bucket.batch for bucket in buckets],
-        )
-        log_likelihood, model = on_best_route(
-            _em_step, args, Route(None, None if None in gaps else any(gaps), parallel)
-        )
-        return precision.deliver((model, log_likelihood))
+        args = model, freedom, cast(LogPrior.of(prior, model), precision.dtype), [bucket.batch for bucket in buckets]
+    log_likelihood, model = on_best_route(_compile(checked.unchecked, precision), precision, known, *args)
+    return model, log_likelihood
 
 
 def require_em(model: Fittable, freedom: Freedom) -> None:
@@ -67,7 +61,11 @@ def require_em(model: Fittable, freedom: Freedom) -> None:
         raise ValueError(f"{obstacle}. Use fit with method='auto' or 'lbfgs'")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.cache
+def _compile(unchecked: frozenset[str], precision: Precision) -> Callable[..., Any]:
+    return precision.compile(functools.partial(_em_step, unchecked))
+
+
 def _em_step(
     unchecked: frozenset[str], model: Any, freedom: Freedom, prior: LogPrior, batches: list[Sequence]
 ) -> tuple[Array, Any]:

@@ -75,8 +75,10 @@ def _search(run: Run, methods: list[Method], checkpoints: Any, progress: bool | 
             if stage != resumed:
                 run.begin(methods[stage])
             run.finish(methods[stage], functools.partial(between, stage))
+            if np.all(run.search.status == Status.CONVERGED):
+                break
         if checkpoints:
-            checkpoints.save(len(methods) - 1, force=True)
+            checkpoints.save(stage, force=True)
     except KeyboardInterrupt:
         if not np.isfinite(run.search.objective).any():
             raise

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxssm.core.arrays import cast, is_pandas, to_numpy
 from jaxssm.core.boundary import Precision
 from jaxssm.core.data import Data, Interface, read
+from jaxssm.core.hints import on_cpu
 from jaxssm.core.sequences import Bucket, Sequence, make_buckets
 from jaxssm.learn.search import add
 
@@ -126,9 +127,9 @@ class Source:
         return (bucket for data in read_stream(self._stream, self._needs) for bucket in self._bucket(data))
 
     def place(self, batch: Sequence) -> Sequence:
-        sharding = self.mesh and NamedSharding(self.mesh, PartitionSpec(AXIS))
-        with self.precision.scope():
-            return jax.device_put(cast(batch, self.precision.dtype), sharding)
+        if self.mesh is None and on_cpu():  # a compiled function reads NumPy arrays far sooner than they can be placed
+            return cast(batch, self.precision.dtype)
+        return self.precision.place(batch, self.mesh and NamedSharding(self.mesh, PartitionSpec(AXIS)))
 
     def total(self, function: Callable[[Sequence], Any]) -> Any:
         """The sum of a compiled function over all batches, in all processes."""

@@ -112,7 +112,7 @@ class Model(Fittable):
             (bucket,) = make_buckets(
                 read(blank, inputs, None, checked.needs), checked.needs._replace(check=None), pad=False
             )
-            args = checked.in_precision(precision.dtype), as_key(key), cast(bucket.batch, precision.dtype)
+            args = checked.in_precision(precision), as_key(key), cast(bucket.batch, precision.dtype)
             return precision.deliver(_sample(checked.unchecked, *args))
 
     def sample_posterior(
@@ -153,7 +153,7 @@ class Model(Fittable):
         """The online state before any data."""
         checked, precision = check(self), Precision.of_tree(self)
         with precision.scope():
-            return precision.deliver(poison(checked.in_precision(precision.dtype), checked.unchecked)._start())
+            return precision.deliver(poison(checked.in_precision(precision), checked.unchecked)._start())
 
     def step(self, state: Any, y: Any, inputs: Any = None) -> Any:
         """The online state after one more observation, (m,). This pure function gives what `filter` gives."""
