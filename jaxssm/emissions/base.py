@@ -5,16 +5,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array
+from jax.scipy.special import gammaln
 
 from jaxssm.core.checks import axis_sizes
 from jaxssm.core.data import Fault
+from jaxssm.core.derivatives import differentiate_as
 from jaxssm.core.linalg import dot, reduce_axis
 from jaxssm.core.module import Module, parameters
-from jaxssm.core.routes import route
+from jaxssm.core.routes import anywhere, route
 from jaxssm.core.statistics import Retained, Statistic, weighted_sum
 
 DRAWS_FOR_A_MEAN = 4096
+TABULATED_COUNTS = 1024
 
 
 class Given(NamedTuple):
@@ -170,13 +174,28 @@ def is_count(y: Any) -> Any:
     return (y >= 0) & (y == y.round())
 
 
+def log_factorial(counts: Array) -> Array:
+    """Looking it up is several times quicker."""
+    counts = jnp.asarray(counts, jnp.result_type(counts, float))
+    table = scipy.special.gammaln(np.arange(TABULATED_COUNTS) + 1).astype(counts.dtype)
+
+    def computed(counts: Array) -> Array:
+        return gammaln(counts + 1)
+
+    def looked_up(counts: Array) -> Array:
+        large = anywhere((counts >= TABULATED_COUNTS).sum(dtype=counts.dtype) > 0)
+        return jax.lax.cond(large, computed, lambda counts: jnp.take(table, counts.astype(int), mode="clip"), counts)
+
+    return differentiate_as(computed, looked_up, tuned_value=True)(counts)
+
+
 def tile(value: Any, num_states: int) -> np.ndarray:
     return np.repeat(np.asarray(value, float)[None], num_states, 0)
 
 
 def column_moments(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance of each column's observed values. A column with no spread gets a positive variance."""
-    observed = np.ma.masked_invalid(y.astype(float))
+    observed = np.ma.masked_invalid(np.asfortranarray(y, float))  # NumPy is slow to reduce across short rows
     mean, variance = observed.mean(0).filled(0), observed.var(0).filled(0)
     return mean, np.where(variance > 0, variance, np.where(mean != 0, mean**2, 1))
 

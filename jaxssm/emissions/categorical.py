@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxssm.core.constraints import Simplex
+from jaxssm.core.hints import once
 from jaxssm.core.linalg import safe_log
 from jaxssm.core.module import param
 from jaxssm.core.statistics import Counts, Statistic
@@ -31,7 +32,7 @@ class Categorical(Emission):
         return 1
 
     def log_density(self, y: Array, given: Given) -> Array:
-        return jnp.take(safe_log(self.probs).T, y[0].astype(jnp.int32), 0, mode="clip")
+        return jnp.take(once(safe_log(self.probs).T), y[0].astype(jnp.int32), 0, mode="clip")
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
         symbols = jnp.where(jnp.isnan(y[:, 0]), -1, y[:, 0]).astype(jnp.int32)

@@ -1,5 +1,7 @@
 """Families whose log-density is linear in a few functions of the data, and so is one matrix product."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -30,19 +32,21 @@ class ExponentialFamily(Emission):
         return sum(terms, self.log_base(y))
 
     def log_prob(self, y: Array, given: Given) -> Array:
-        seen, filled = self._fill_gaps(y)
         impossible = jnp.finfo(y.dtype).min / 4  # stands in for −∞, which a zero in the product would turn to NaN
         natural = jnp.maximum(jnp.concatenate(self.natural(), 1), impossible)
-        total = dot(self._observed(seen, filled), natural.T)
-        base = reduce_axis(jnp.add, jnp.where(seen, self.log_base(filled), 0), 1)[:, None]
+        total = dot(_observed(self.sufficient, y), natural.T)
+        base = reduce_axis(jnp.add, _observed(lambda y: [self.log_base(y)], y), 1)[:, None]
         return jnp.where(total < impossible / 2, -jnp.inf, total) + base + self._outside_support(y)
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
-        sums = dot(weights.T, self._observed(*self._fill_gaps(y)))
+        sums = dot(weights.T, _observed(self.sufficient, y))
         return [Sums(("",), jnp.split(sums, sums.shape[1] // y.shape[1], 1), _expected_log_prob, type(self).solve)]
 
-    def _observed(self, seen: Array, filled: Array) -> Array:
-        return jnp.concatenate([jnp.where(seen, t, 0) for t in self.sufficient(filled)], 1)
+
+def _observed(functions: Callable[[Array], list[Array]], y: Array) -> Array:
+    """The functions of the data side by side, with 0 in the gaps."""
+    seen = ~jnp.isnan(y)
+    return jnp.concatenate([jnp.where(seen, value, 0) for value in functions(jnp.where(seen, y, 1))], 1)
 
 
 def _expected_log_prob(family: ExponentialFamily, sums: list[Array]) -> Array:

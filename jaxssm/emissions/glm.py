@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 
 from jaxssm.core.constraints import Real
 from jaxssm.core.linalg import dot
 from jaxssm.core.module import param
-from jaxssm.emissions.base import Emission, Given, slope_features, width_of
+from jaxssm.emissions.base import Emission, Given, log_factorial, slope_features, width_of
 from jaxssm.emissions.bernoulli import Bernoulli
 from jaxssm.emissions.poisson import Poisson
 
@@ -71,7 +70,7 @@ class PoissonRegression(_GeneralizedLinear):
     supports = Poisson.supports  # type: ignore[assignment]
 
     def log_density(self, y: Array, given: Given) -> Array:
-        return y * self._linear(given) - jnp.exp(self._linear(given)) - gammaln(y + 1)
+        return y * self._linear(given) - jnp.exp(self._linear(given)) - log_factorial(y)
 
     def _at(self, given: Given) -> Emission:
         return Poisson(jnp.exp(self._linear(given)))

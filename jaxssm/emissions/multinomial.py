@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import betainc, gammaln
+from jax.scipy.special import betainc
 
 from jaxssm.core.constraints import Simplex
-from jaxssm.core.linalg import dot, reciprocal
+from jaxssm.core.linalg import dot, reciprocal, reduce_axis
 from jaxssm.core.module import param, static
+from jaxssm.core.routes import anywhere
 from jaxssm.core.statistics import Counts, Statistic
-from jaxssm.emissions.base import Emission, Given, column_moments, is_count, tile
+from jaxssm.emissions.base import Emission, Given, column_moments, is_count, log_factorial, tile
 
 
 class Multinomial(Emission):
@@ -31,10 +32,15 @@ class Multinomial(Emission):
 
     def log_prob(self, y: Array, given: Given) -> Array:
         counts, total, missed = self._split(y)
-        arrangements = gammaln(total + 1) - gammaln(counts + 1).sum(1, keepdims=True)
+        arrangements = log_factorial(total) - reduce_axis(jnp.add, log_factorial(counts), 1)[:, None]
         possible = dot(counts, (self.probs == 0).T.astype(y.dtype)) == 0
         log_probs = jnp.log(jnp.where(self.probs == 0, 1, self.probs))
-        conditional = dot(counts, log_probs.T) - total * jnp.log1p(-jnp.where(possible & (total > 0), missed, 0))
+        log_share = jax.lax.cond(
+            anywhere(jnp.isnan(y.sum())),
+            lambda: jnp.log1p(-jnp.where(possible & (total > 0), missed, 0)),
+            lambda: jnp.zeros_like(missed),
+        )
+        conditional = dot(counts, log_probs.T) - total * log_share
         return jnp.where(possible, conditional, -jnp.inf) + arrangements + self._outside_support(y)
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
@@ -69,7 +75,7 @@ class Multinomial(Emission):
     def _split(self, y: Array) -> tuple[Array, Array, Array]:
         """The observed counts, their total, and each state's probability of the missing categories."""
         counts = jnp.where(jnp.isnan(y), 0, y)
-        return counts, counts.sum(1, keepdims=True), dot(jnp.isnan(y).astype(y.dtype), self.probs.T)
+        return counts, reduce_axis(jnp.add, counts, 1)[:, None], dot(jnp.isnan(y).astype(y.dtype), self.probs.T)
 
 
 def _binomial_cdf(y: Array, trials: Any, probs: Array) -> Array:

@@ -10,7 +10,7 @@ from jax.scipy.special import betainc, gammaln
 
 from jaxssm.core.constraints import Positive, TailWeight
 from jaxssm.core.module import param
-from jaxssm.emissions.base import Emission, Given, column_moments, is_count, tile
+from jaxssm.emissions.base import Emission, Given, column_moments, is_count, log_factorial, tile
 
 
 class NegativeBinomial(Emission):
@@ -27,7 +27,7 @@ class NegativeBinomial(Emission):
         large = jnp.maximum(r, 20)
         series = (y + large - 0.5) * jnp.log1p(y / large) - y + _stirling_error(y + large) - _stirling_error(large)
         rising = jnp.where(r > 20, series, gammaln(y + r) - gammaln(r) - y * jnp.log(r))
-        return rising + y * jnp.log(self.mean) - gammaln(y + 1) - (y + r) * jnp.log1p(self.mean / r)
+        return rising + y * jnp.log(self.mean) - log_factorial(y) - (y + r) * jnp.log1p(self.mean / r)
 
     def supports(self, y: Any) -> Any:
         return is_count(y)

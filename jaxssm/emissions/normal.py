@@ -28,7 +28,8 @@ from jaxssm.core.linalg import (
 from jaxssm.core.loops import fold, join, piece_length, split
 from jaxssm.core.routes import anywhere, route
 
-DIRECT_CHANNELS = 8
+DIRECT_CHANNELS = 8  # with any number of states
+DIRECT_TERMS = 160  # states times channels, from which matrix products are quicker
 EXPANDED_CHANNELS = 8  # a full covariance has the square of this many products
 PIECE_ENTRIES = 2**15
 
@@ -53,7 +54,9 @@ def log_prob(normal: Normal) -> Array:
 
 
 def _is_direct(normal: Normal) -> bool:
-    return normal.x is None and normal.y.shape[1] <= (DIRECT_CHANNELS if normal.diagonal else 1)
+    states, channels = normal.weights.shape[:2]
+    few = max(DIRECT_CHANNELS, DIRECT_TERMS // max(states, 4)) if normal.diagonal else 1
+    return normal.x is None and channels <= few
 
 
 def _direct_log_prob(normal: Normal) -> Array:
@@ -64,7 +67,7 @@ def _direct_log_prob(normal: Normal) -> Array:
     def term(y: Array, mean: Array, weight: Array, constant: Array) -> Array:
         return jnp.where(jnp.isnan(y), 0, (y - mean) ** 2 * weight + constant)
 
-    if fills_one_vector(len(variances)):
+    if fills_one_vector(len(variances)) and normal.y.shape[1] <= DIRECT_CHANNELS:
         return sum_by_loop(term(normal.y[:, :, None], *parameters), 1)
     return sum(map(term, jnp.split(normal.y, normal.y.shape[1], 1), *parameters))  # type: ignore[return-value]
 

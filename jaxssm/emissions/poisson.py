@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaincc, gammaln
+from jax.scipy.special import gammaincc
 
 from jaxssm.core.constraints import Positive
 from jaxssm.core.linalg import safe_log
 from jaxssm.core.module import param
 from jaxssm.core.statistics import Keep
-from jaxssm.emissions.base import Given, column_moments, is_count, tile
+from jaxssm.emissions.base import Given, column_moments, is_count, log_factorial, tile
 from jaxssm.emissions.exponential import ExponentialFamily
 
 
@@ -30,7 +30,7 @@ class Poisson(ExponentialFamily):
         return [-jnp.asarray(self.rate), safe_log(self.rate)]
 
     def log_base(self, y: Array) -> Array:
-        return -gammaln(y + 1)
+        return -log_factorial(y)
 
     def solve(self, sums: list[Array], keep: Keep) -> None:
         count, total = sums
