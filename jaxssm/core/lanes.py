@@ -11,6 +11,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
 from jaxssm.core.hints import move_axis, on_cpu
+from jaxssm.core.loops import each_row
 
 Problem = TypeVar("Problem")
 Result = TypeVar("Result")
@@ -105,10 +106,7 @@ def _in_lanes(kernel: Callable[[Any], Any], block: Any) -> Any:
 
 
 def _by_vmap(function: Callable[[Any], Any], block: Any) -> Any:
-    if batch_size(block) == 1:
-        return _in_lanes(function, block)
-    axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, block)
-    return jax.vmap(function, [axes])(jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], block))
+    return _in_lanes(function, block) if batch_size(block) == 1 else each_row(function, block)
 
 
 def _in_blocks(run: Callable[[Any], Any], batch: Any, usual: int) -> Any:

@@ -110,9 +110,10 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
         return _reduce(plus, times(a[:, :, None], b[None]), 1)
     if min(rows, columns) > 4 and b_lanes == 1:
         b = once(b)  # so that its rows are contiguous, even if it is a transpose
-    if terms > LONGEST_SUM or (plus is jnp.add and a_lanes == b_lanes == 1 and size < REDUCED_PRODUCT):
+    is_small = size < REDUCED_PRODUCT if FUSES_LOOPS else min(rows, columns) == 1
+    if terms > LONGEST_SUM or (plus is jnp.add and a_lanes == b_lanes == 1 and is_small):
         product = _reduce(plus, times(a[:, :, None], b[None]), 1)
-        return once(product) if size > 64 else product
+        return once(product) if size > 64 and FUSES_LOOPS else product  # older versions never repeat a reduction
     parts = [times(a[:, k, None], b[k]) for k in range(terms)]
     return once(functools.reduce(plus, parts) if plus is jnp.add else _in_pairs(plus, parts))
 
@@ -134,7 +135,7 @@ def _suits_dot(rows: int, terms: int, columns: int, lanes: int) -> bool:
 def inner(a: Array, b: Array) -> Array:
     """aᵀ @ b. For a lone vector b, summing a's rows where they lie beats a product, which would copy them first."""
     if b.size == len(b) > 1 and a.size < LIBRARY_SUM and math.prod(a.shape[2:]) == 1:
-        return once((a * b).sum(0)[:, None])
+        return lax.optimization_barrier((a * b).sum(0)[:, None])
     return matmul(transpose(a) if b.shape[1] == 1 else left_transpose(a), b)
 
 

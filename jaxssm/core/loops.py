@@ -46,6 +46,28 @@ def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False, stride: in
     return carry, join(ys, steps)
 
 
+def scan_and_finish(
+    step: Step, finish: Callable[[Any, Any], Any], carry: Carry, xs: Any, *, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """`scan`, and finish(x, y) for each step. Where every operation in a loop is a call, that is done outside it."""
+
+    def finished(carry: Carry, x: Any) -> tuple[Carry, Any]:
+        carry, y = step(carry, x)
+        return carry, finish(x, y)
+
+    if FUSES_LOOPS or not on_cpu():
+        return scan(finished, carry, xs, reverse=reverse)
+    carry, ys = scan(step, carry, xs, reverse=reverse)
+    return carry, each_row(finish, xs, ys)
+
+
+def each_row(function: Callable[..., Any], *args: Any) -> Any:
+    """`vmap`, over the arrays with more than one row. The others hold for all."""
+    axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, args)
+    rows = jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], args)
+    return jax.vmap(function, axes, axis_size=count_steps(args))(*rows)
+
+
 def _unless_padding(step: Step, carry: Carry, x: tuple[Any, Array]) -> tuple[Carry, Any]:
     stepped, y = step(carry, x[0])
     return jax.tree.map(lambda new, old: jnp.where(x[1], new, old), stepped, carry), y

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, tidy
-from jaxssm.core.loops import fold, scan
+from jaxssm.core.loops import fold, scan, scan_and_finish
 from jaxssm.kalman import forward
 from jaxssm.kalman.forward import CovarianceUpdate, MeanUpdate
 from jaxssm.kalman.segments import Passes, Structure
@@ -42,21 +42,26 @@ def backward_passes(
         return outer_sum(a, b)[None] if name in fixed else einsum("tic...,tjc...->tij...", a, b)
 
     def covariance_step(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, Any]:
-        (transition, _, groups, continues), (gain, filtered, moved, predicted) = x
+        (transition, _, groups, _), (gain, *_) = x
         information = once(transition.transposed().sandwich(following)[1])
         previous, spread = fold(retrace_cov, information, (groups.design, gain), reverse=True)
+        return previous, (following, information, spread)
+
+    def covariance_results(x: tuple[Structure, CovarianceUpdate], passed: Any) -> dict[str, Array]:
+        (_, _, groups, continues), (gain, filtered, moved, predicted) = x
+        following, information, spread = passed
         pulled = matmul(following, moved)
         found = {
             "transition": pulled,
             "transition_cov": following,
             "emission_cov": spread,
             "cov": tidy(filtered - inner(moved, pulled)),
-            "cross_cov": jnp.where(continues, moved - matmul(predicted, pulled), 0),
+            "cross_cov": jnp.where(continues, moved, 0) - matmul(predicted, pulled),
         }
         if "emission" in wanted:
             shrinkage = identity(len(filtered), filtered) - matmul(information, filtered)
             found["emission"] = fold(retrace_shrinkage, shrinkage, (groups.design, gain), reverse=True)[1]
-        return previous, {name: found[name] for name in kept & found.keys()}
+        return {name: found[name] for name in kept & found.keys()}
 
     def mean_step(following: Array, x: Any) -> tuple[Array, Any]:
         ((transition, _, groups, _), gain, filtered_cov), (innovation, filtered_mean) = x
@@ -70,7 +75,9 @@ def backward_passes(
             updates = scan(partial(forward.covariance_step, careful), updates, structure)[1]
         found: dict[str, Array] = {}
         if not wanted <= NEED_NO_INFORMATION:
-            information, found = scan(covariance_step, information, (structure, updates), reverse=True)
+            information, found = scan_and_finish(
+                covariance_step, covariance_results, information, (structure, updates), reverse=True
+            )
         totals = {name: total(name, terms) for name, terms in found.items()}
         return information, ((structure, updates.gain, updates.filtered), totals)
 

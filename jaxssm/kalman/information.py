@@ -41,9 +41,9 @@ def is_blocked(wanted: frozenset[str], system: System) -> Array:
 def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str], system: System) -> dict[str, Any]:
     """The results of `kernel(wanted, system)`, from the collapsed system."""
     active = before(system.length, len(system.y))
-    seen = (system.seen & active[:, None]).astype(system.y.dtype)
+    seen, y = system.observed
     whiten, log_variances = _whitener(system)
-    design, y = whiten(system.emission[0].T).T, whiten(system.y)
+    seen, design, y = seen.astype(y.dtype), whiten(system.emission[0].T).T, whiten(y)
 
     # In an orthonormal basis only the gaps, and not the channels' units, can make Cᵀ Σ⁻¹ C ill-conditioned.
     basis, coordinates = jnp.linalg.qr(design)

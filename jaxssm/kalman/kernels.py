@@ -19,6 +19,7 @@ from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
 MOST_LANES = 56 if FUSES_LOOPS else 120  # a power of two would map the rows to few cache sets
+SHARING_LANES = 128 if FUSES_LOOPS else 248  # each block repeats the covariance pass that they share
 
 
 def infer(system: System, *wanted: str) -> dict[str, Any]:
@@ -47,8 +48,7 @@ def _mark_gaps(system: System) -> System:
     noise = (m,) if system.has_diagonal_noise else (m, m)
     chex.assert_shape(list(system[1:7]), [(n, n), (time, n, n), (time, n, n), (time, n), (time, m, n), (time, *noise)])
     active = before(system.length, steps)[:, None]
-    seen = jnp.ones((1, m), bool) if route().gaps is False else ~(jnp.isnan(system.y) & active)
-    return system._replace(y=jnp.where(seen & active, system.y, 0), seen=seen)
+    return system._replace(seen=jnp.ones((1, m), bool) if route().gaps is False else ~(jnp.isnan(system.y) & active))
 
 
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
 def _lane_width(batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
-        return 128 if batch.wide is None else max(256 // states**2, 8)
+        return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
     return (
         1
         if states > min(LANE_STATES, max(batch_size(batch), 4))

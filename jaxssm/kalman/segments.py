@@ -105,7 +105,7 @@ def cut(plan: Plan, system: System) -> Segments:
     noise = grouped(system.emission_cov)
     if system.has_diagonal_noise:
         noise = noise[:, :, :, None] * linalg.identity(noise.shape[2], system.initial_cov)
-    seen = system.seen & loops.before(system.length, steps)[:, None]
+    seen, y = system.observed
     groups = Group(grouped(system.emission), noise, grouped(seen))
     transition = Square(system.transition, system.pattern if plan.shortcuts else None)
     structure = Structure(transition, system.transition_cov, groups, loops.before(system.length - 1, steps))
@@ -114,7 +114,7 @@ def cut(plan: Plan, system: System) -> Segments:
         states * math.prod(cov_lanes), math.prod(system.lanes) * (1 + plan.careful * states)
     )
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
-    segments = Segments(structure, system.transition_offset[:, :, None], grouped(system.y[:, :, None]))
+    segments = Segments(structure, system.transition_offset[:, :, None], grouped(y[:, :, None]))
     return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT // 2 if plan.chunked else length))
 
 

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxssm.core.lanes import lane_shape
 from jaxssm.core.linalg import einsum, from_lanes, tidy, to_lanes
+from jaxssm.core.loops import before
 
 
 class WidePart(NamedTuple):
@@ -44,11 +45,17 @@ class System(NamedTuple):
     diffuse: Any = None  # (n,), boolean: the states with a flat prior
     wide: Any = None  # a WidePart to add to the first state
     pattern: Any = None  # the Pattern of the transition, if its zeros are known
-    seen: Any = None  # (S, m), boolean; set by the kernels, which then put 0 in the gaps of y
+    seen: Any = None  # (S, m), boolean; set by the kernels
 
     @property
     def has_diagonal_noise(self) -> bool:
         return self.emission_cov.ndim < self.emission.ndim
+
+    @property
+    def observed(self) -> tuple[Array, Array]:
+        """The (T, m) mask of the values that are neither missing nor padding, and y with 0 for the others."""
+        seen = self.seen & before(self.length, len(self.y))[:, None]
+        return seen, jnp.where(seen, self.y, 0)
 
     @property
     def covariance_inputs(self) -> tuple[Array, ...]:
