@@ -20,6 +20,7 @@ from jaxssm.core.routes import anywhere
 # The sizes at which one way to compute overtakes another on a CPU.
 UNROLL_LIMIT = 16  # terms of a reduction that are written out
 LONGEST_SUM = 64  # the same, in a matrix product
+LONGEST_SEARCH = 128  # the same, for a maximum, which XLA would find one entry after another
 REDUCED_PRODUCT = 2000  # multiplications below which a product without lanes is a plain reduction
 BLAS_PRODUCT = 9000  # multiplications from which it goes to BLAS
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
@@ -75,7 +76,10 @@ def larger(a: Array, b: Array) -> Array:
 
 def reduce_axis(combine: Callable[[Array, Array], Array], a: Array, axis: int = 0) -> Array:
     """Fold one short axis with `larger` or a ufunc such as `jnp.add`."""
-    if 0 < a.shape[axis] <= (UNROLL_LIMIT if axis < a.ndim - 1 else UNROLL_LIMIT // 2):
+    longest = UNROLL_LIMIT if axis < a.ndim - 1 else UNROLL_LIMIT // 2
+    if a.ndim == 1 and combine is not jnp.add and on_cpu():
+        longest = LONGEST_SEARCH
+    if 0 < a.shape[axis] <= longest:
         return _in_pairs(combine, list(jnp.unstack(a, axis=axis)))
     return _reduce(combine, a, axis)
 
@@ -111,7 +115,7 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
     if min(rows, columns) > 4 and b_lanes == 1:
         b = once(b)  # so that its rows are contiguous, even if it is a transpose
     is_small = size < REDUCED_PRODUCT if FUSES_LOOPS else min(rows, columns) == 1
-    if terms > LONGEST_SUM or (plus is jnp.add and a_lanes == b_lanes == 1 and is_small):
+    if terms > (LONGEST_SUM if plus is jnp.add else LONGEST_SEARCH) or (plus is jnp.add and a_lanes == b_lanes == 1 and is_small):
         product = _reduce(plus, times(a[:, :, None], b[None]), 1)
         return once(product) if size > 64 and FUSES_LOOPS else product  # older versions never repeat a reduction
     parts = [times(a[:, k, None], b[k]) for k in range(terms)]
