@@ -38,11 +38,13 @@ def blockwise(function: Callable[[Problem], Result], width: Callable[[Problem], 
     return differentiate_as(function, _over_blocks(partial(_by_vmap, function), width, ()))
 
 
-def blockwise_scalar(function: Callable[[Problem], Array], width: Callable[[Problem], int]) -> Callable[..., Array]:
+def blockwise_scalar(
+    function: Callable[[Problem], Array], width: Callable[[Problem], int], gradient_width: Callable[[Problem], int]
+) -> Callable[..., Array]:
     """`blockwise` for a scalar, whose gradient is then also found block by block, for each problem on its own."""
     return with_score(
         blockwise(function, width),
-        lambda problem, moving: blockwise(partial(automatic_score, function, moving), width)(problem),
+        lambda problem, moving: blockwise(partial(automatic_score, function, moving), gradient_width)(problem),
     )
 
 

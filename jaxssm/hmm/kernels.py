@@ -38,7 +38,7 @@ def log_likelihood(chain: Chain) -> Array:
 
 
 def viterbi(chain: Chain) -> Path:
-    best_path = vectorize(partial(chunks.best_path, route().parallel), lane_width)
+    best_path = vectorize(partial(chunks.best_path, route().parallel), partial(lane_width, light=True))
 
     def along_path(chain: Chain) -> Path:
         states = best_path(lax.stop_gradient(chain)).states
@@ -77,5 +77,5 @@ def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
         return jnp.isnan(vectorize(fast, lane_width)(chain).log_likelihood)
 
     plain = (partial(forward_backward.infer, number, wanted, False) for number in ARITHMETICS)
-    tuned = vectorize(partial(retry, assumed, careful, fast), lane_width)
+    tuned = vectorize(partial(retry, assumed, careful, fast), partial(lane_width, light=not wanted))
     return differentiate_as(partial(choose, assumed, gives_up, *plain), tuned)(chain)

@@ -41,18 +41,19 @@ class HMMState(OnlineState):
         return namespace(self.log_probs).exp(self.log_probs).sum(-1)
 
 
-def in_blocks(method: Callable[..., Any], by: Callable[..., Any] = blockwise) -> Any:
+def in_blocks(method: Callable[..., Any], *, light: bool = False, scalar: bool = False) -> Any:
     """Under `vmap`, take a method from the observations to its result one block of sequences at a time."""
 
     @functools.wraps(method)
     def wrapped(model: Any, sequence: Sequence, *args: Any, **options: Any) -> Any:
-        assumed, width = route(), functools.partial(block_width, model.emission.num_states)
+        assumed, width = route(), functools.partial(block_width, (len(sequence.y), model.emission.num_states))
 
         def call(problem: tuple[Any, ...]) -> Any:
             with assume(assumed):  # rules for derivatives and batches are traced later, outside the caller's context
                 return method(*problem, **options)
 
-        return by(call, width)((model, sequence, *args))
+        own = functools.partial(width, light=light)
+        return (blockwise_scalar(call, own, width) if scalar else blockwise(call, own))((model, sequence, *args))
 
     return wrapped
 
@@ -165,8 +166,7 @@ class MarkovModel(Model):
         # A gradient for each sequence is worth holding only while it is smaller than the sequence's evidence.
         small = sum(map(jnp.size, jax.tree.leaves(self))) <= len(sequence.y) * self.emission.num_states
         method = in_blocks(
-            lambda model, sequence: kernels.log_likelihood(model._chain(sequence)),
-            blockwise_scalar if small else blockwise,
+            lambda model, sequence: kernels.log_likelihood(model._chain(sequence)), light=True, scalar=small
         )
         return method(self, sequence)
 
@@ -193,7 +193,7 @@ class MarkovModel(Model):
         counts, pair_probs = self._by_state(found.transition_counts, 2), self._by_state(found.pair_probs, 2)
         return HMMSmoother(found.log_likelihood, self._by_state(found.probs), counts, pair_probs)
 
-    @in_blocks
+    @functools.partial(in_blocks, light=True)
     def _viterbi(self, sequence: Sequence) -> ViterbiPath:
         log_prob, states = kernels.viterbi(self._chain(sequence))
         return ViterbiPath(log_prob, states // self._substates)
