@@ -61,6 +61,16 @@ def test_precision_follows_the_data():
     assert emissions.Poisson(np.float32([1, 2])).rate.dtype == np.float32 and not jax.config.jax_enable_x64
 
 
+def test_numpy_and_jax_calls_mix():
+    model = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Gaussian([0, 3], [1, 1]))
+    y = np.array([0.1, 2.5, 3.2, -0.4], np.float32)
+    key = jax.device_put(jax.random.key(1), jax.devices()[0])
+    on_host, on_device = model.sample_posterior(key, y), model.sample_posterior(key, jax.numpy.asarray(y))
+    assert isinstance(on_host, np.ndarray) and on_device.devices() == {jax.devices()[0]}
+    assert np.array_equal(on_host, on_device)
+    assert model.log_likelihood(y) == pytest.approx(float(jax.jit(model.log_likelihood)(y)), rel=1e-6)
+
+
 def test_a_model_changed_in_place_is_checked_again():
     model = COUNTS.replace(transition=np.array(STICKY))
     model.log_likelihood(Y)

@@ -163,3 +163,12 @@ def test_a_negative_binomial_near_the_poisson_limit(dispersion, dtype):
         expected,
         1e-9 if dtype is np.float64 else 1e-5,
     )
+
+
+@pytest.mark.parametrize("largest", [1023, 1024, 10**6])
+def test_small_and_large_counts(largest):
+    y = np.array([[0, 3], [170, largest], [1, 0]])
+    alone = [[1.0], [[1.0]]]
+    poisson, multinomial = Poisson([[2.0, largest]]), Multinomial([[0.1, 0.9]])
+    close(HMM(*alone, poisson).log_likelihood(y), stats.poisson([2, largest]).logpmf(y).sum())
+    close(HMM(*alone, multinomial).log_likelihood(y), stats.multinomial.logpmf(y, y.sum(1), [0.1, 0.9]).sum())

@@ -84,6 +84,21 @@ def test_slow_em_is_not_called_converged():
         assert not fit(LOCAL_LEVEL.replace(transition_cov=1e-6), NILE, method="em", frozen=FIXED).converged
 
 
+def test_em_finishes_an_easy_hmm_by_itself():
+    quick, thorough = fit(START, TWO_LEVELS), fit(START, TWO_LEVELS, method="lbfgs")
+    assert quick.converged and quick.passes == len(quick.history)
+    assert quick.log_likelihood == pytest.approx(thorough.log_likelihood, abs=1e-6)
+
+
+@pytest.mark.parametrize("tiny", [1e-14, 1e-200])
+def test_a_tiny_probability_that_ought_to_grow_is_not_taken_for_a_maximum(tiny):
+    y = np.r_[1.5, TWO_LEVELS[TWO_LEVELS.ravel() > 3.5].ravel()[:5], TWO_LEVELS.ravel()]
+    best = fit(START, y)
+    wrong_start = np.where(best.model.initial > 0.5, tiny, 1 - tiny)
+    result = fit(best.model.replace(initial=wrong_start), y)
+    assert result.converged and result.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-6)
+
+
 def test_a_variance_whose_optimum_is_zero():
     y = np.random.default_rng(1).normal(size=100)
     result = fit(Level(), y)

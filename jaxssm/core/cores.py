@@ -22,7 +22,8 @@ _threads = ThreadPoolExecutor(CORES, "jaxssm")
 @functools.cache
 def calling_thread() -> Any:
     """A CPU device that runs programs in the thread that calls them. Waking another takes longer than 100 steps."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def on_all_cores(function: Callable[..., Any], batch: tuple[Any, ...], steps: int) -> Any:

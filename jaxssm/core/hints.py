@@ -13,7 +13,7 @@ Tree = TypeVar("Tree")
 # On a CPU, XLA compiles a loop as one kernel if its body is light enough, which from 0.12 covers nearly all of ours.
 FUSES_LOOPS = jax.version.__version_info__ >= (0, 12)
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
-ONE_KERNEL_ENTRIES = 2**12  # of the arguments of a call that is worth compiling as one kernel
+ONE_KERNEL_ENTRIES = 2**14  # in the arguments and results of a call that is worth compiling as one kernel
 SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
 
 
@@ -79,13 +79,17 @@ def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
 
 
 def in_one_kernel(function: Callable[..., Tree], *args: Any) -> Tree:
-    """function(*args) as the body of a loop that runs once. Separate small kernels would wake other threads."""
-    if not (FUSES_LOOPS and on_cpu()) or sum(leaf.size for leaf in jax.tree.leaves(args)) > ONE_KERNEL_ENTRIES:
+    """A small call as the body of a loop that runs once, because its separate kernels would wake other threads."""
+    if not (FUSES_LOOPS and on_cpu()):
         return function(*args)
-    function = jax.jit(function)  # traced once, for its shapes and for the loop
+    function = jax.jit(function)  # traced once, for its shapes and for the call
+    shapes = jax.eval_shape(function, *args)
+    if sum(leaf.size for leaf in jax.tree.leaves((args, shapes))) > ONE_KERNEL_ENTRIES:
+        return function(*args)
 
     def body(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
+        # The barrier stops XLA from moving the work out of the loop.
         return ~state[0], function(*lax.optimization_barrier((args, state[0]))[0])
 
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-    return lax.while_loop(lambda state: state[0], body, (lax.optimization_barrier(True), empty))[1]
+    start = lax.optimization_barrier(True), jax.tree.map(jnp.zeros_like, shapes)
+    return lax.while_loop(lambda state: state[0], body, start)[1]

@@ -115,7 +115,9 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
     if min(rows, columns) > 4 and b_lanes == 1:
         b = once(b)  # so that its rows are contiguous, even if it is a transpose
     is_small = size < REDUCED_PRODUCT if FUSES_LOOPS else min(rows, columns) == 1
-    if terms > (LONGEST_SUM if plus is jnp.add else LONGEST_SEARCH) or (plus is jnp.add and a_lanes == b_lanes == 1 and is_small):
+    if terms > (LONGEST_SUM if plus is jnp.add else LONGEST_SEARCH) or (
+        plus is jnp.add and a_lanes == b_lanes == 1 and is_small
+    ):
         product = _reduce(plus, times(a[:, :, None], b[None]), 1)
         return once(product) if size > 64 and FUSES_LOOPS else product  # older versions never repeat a reduction
     parts = [times(a[:, k, None], b[k]) for k in range(terms)]

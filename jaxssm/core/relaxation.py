@@ -36,11 +36,11 @@ def attempt(
     return lax.cond(jnp.isnan(check), sequential, lambda: result)
 
 
-def to_lanes(per_step: Any, length: int) -> Any:
+def as_chunks(per_step: Any, length: int) -> Any:
     return move_axis(split(per_step, length), 0, -1)
 
 
-def from_lanes(per_step: Any, steps: int) -> Any:
+def as_series(per_step: Any, steps: int) -> Any:
     return join(move_axis(per_step, -1, 0), steps)
 
 

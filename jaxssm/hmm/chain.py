@@ -12,7 +12,7 @@ from jaxssm.core.loops import before, piece_length
 from jaxssm.core.parallel import chunk_length
 
 SEGMENT_ENTRIES = 2**13
-WIDE_BLOCK_ENTRIES = 2**14  # in each sequence; a larger block would need fresh pages of memory for every call
+WIDE_BLOCK_ENTRIES = 2**13  # in each sequence; a larger block would need fresh pages of memory for every call
 
 
 class Link(NamedTuple):
@@ -78,11 +78,12 @@ def lane_width(batch: Chain, light: bool = False) -> int:
 
 
 def block_width(shape: tuple[int, ...], batch: Any, light: bool = False) -> int:
-    """Sequences to run side by side, given their (T, K). A `light` job has no backward pass, so holds half as much.
+    """Sequences to run side by side, given their (T, K). A `light` job has no backward pass, and so holds less.
 
     Too few to fill the vector units are quicker one after another.
     """
     steps, states = shape
     if batch_size(batch) < (4 if states <= 4 else 12):
         return 1
-    return 64 if states <= 6 else 32 if states <= 32 or steps * states <= WIDE_BLOCK_ENTRIES * (1 + light) else 16
+    fits = steps * states <= WIDE_BLOCK_ENTRIES * (4 if light else 1)
+    return 64 if states <= 6 else 32 if states <= 32 or fits else 16

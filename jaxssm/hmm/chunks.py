@@ -25,7 +25,7 @@ def infer(wanted: frozenset[str], parallel: bool | None, chain: Chain) -> Infere
         def joined(name: str, value: Array) -> Array:
             if name in ("log_likelihood", "transition_score"):
                 return value.sum(-1)
-            return value[..., 0] if name == "initial_score" else relaxation.from_lanes(value, len(chain.log_emission))
+            return value[..., 0] if name == "initial_score" else relaxation.as_series(value, len(chain.log_emission))
 
         found = kernel(batch, chunked=True)._asdict()
         return Inference(**{name: joined(name, value) for name, value in found.items() if value is not None})
@@ -38,7 +38,7 @@ def best_path(parallel: bool | None, chain: Chain) -> Path:
 
     def in_chunks(batch: Chain) -> Path:
         log_probs, states = kernel(batch, chunked=True)
-        states = relaxation.from_lanes(states, len(chain.log_emission))
+        states = relaxation.as_series(states, len(chain.log_emission))
         return Path(log_probs.sum(), jnp.where(jnp.isfinite(log_probs.sum()), states, -1))
 
     return _attempt(parallel, in_chunks, kernel, chain)
@@ -51,7 +51,7 @@ def _attempt(parallel: bool | None, in_chunks: Callable[[Chain], Any], kernel: C
         return kernel(chain)
 
     def as_batch() -> tuple[Array, Any]:
-        transition, log_emission = relaxation.to_lanes((chain.transition, chain.log_emission), chunk)
+        transition, log_emission = relaxation.as_chunks((chain.transition, chain.log_emission), chunk)
         length = relaxation.steps_left(chain.length, chunk, steps)
         found = in_chunks(Chain(chain.initial[:, None], transition, log_emission, length))
         return found.log_likelihood, found

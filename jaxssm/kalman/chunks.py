@@ -39,7 +39,7 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
         initial_mean=system.initial_mean[..., None],
         initial_cov=system.initial_cov[..., None],
         length=relaxation.steps_left(system.length, chunk, steps),
-        **relaxation.to_lanes({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
+        **relaxation.as_chunks({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
     )
     # A backward pass that failed shows in the score of the first state.
     goes_back = bool(wanted) and not wanted & inference.FILTER_RESULTS
@@ -54,7 +54,7 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
             return value[0][..., 0], value[1].sum(-1), value[2].sum(-1)
         if name in STEP_FIELDS and len(getattr(system, name)) == 1:
             return value.sum(-1)
-        return relaxation.from_lanes(value, steps - (name == "cross_cov"))
+        return relaxation.as_series(value, steps - (name == "cross_cov"))
 
     log_likelihood = found["log_likelihood"].sum()
     results = {name: joined(name, found[name]) for name in wanted} | {"log_likelihood": log_likelihood}

@@ -1,6 +1,5 @@
 """The Kalman kernels for one sequence, with their routes, lanes and derivatives attached."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
+LANE_ENTRIES = 2048  # in the covariances of one step of a block
 MOST_LANES = 56 if FUSES_LOOPS else 120  # a power of two would map the rows to few cache sets
 SHARING_LANES = 128 if FUSES_LOOPS else 248  # each block repeats the covariance pass that they share
 
@@ -56,14 +56,13 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
     assumed = assumed._replace(careful=True) if may_be_flat else assumed
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-        run: Callable[[System], dict[str, Any]] = partial(
-            chunks.infer if plan.shortcuts else inference.infer, plan, wanted
-        )
-        if plan.shortcuts:
-            # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
-            look = assumed.gaps is None and (assumed.careful or not plan.careful)
-            run = vectorize(run, _lane_width, ("seen", "length", "emission") if look else ())
-        return run(conditioning.split_prior(system) if plan.careful else system)
+        system = conditioning.split_prior(system) if plan.careful else system
+        if not plan.shortcuts:
+            return inference.infer(plan, wanted, system)
+        # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
+        look = assumed.gaps is None and (assumed.careful or not plan.careful)
+        often_equal = ("seen", "length", "emission") if look else ()
+        return vectorize(partial(chunks.infer, plan, wanted), _lane_width, often_equal)(system)
 
     def routed(shortcuts: bool, system: System) -> dict[str, Any]:
         careful, fast = (
@@ -89,8 +88,6 @@ def _lane_width(batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
-    return (
-        1
-        if states > min(LANE_STATES, max(batch_size(batch), 4))
-        else min(max(2048 // states**2 // 8 * 8, 8), MOST_LANES)
-    )
+    if states > min(LANE_STATES, max(batch_size(batch), 4)):
+        return 1
+    return min(max(LANE_ENTRIES // states**2 // 8 * 8, 8), MOST_LANES)

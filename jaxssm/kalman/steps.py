@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import once, once_if_large
+from jaxssm.core.hints import once, once_if_large, vectorized
 from jaxssm.core.linalg import (
     decorrelate,
     diagonal,
@@ -63,10 +63,9 @@ def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) 
     precision = once(reciprocal(variance, seen))
     cross = Gain(whitener, precision, cross).whiten(cross)
     gain = Gain(whitener, precision, cross * precision[:, None])
-    cov = once_if_large(cov - inner(gain.weights, cross))
+    cov = (vectorized if careful else once_if_large)(cov - inner(gain.weights, cross))
     if careful:
         # Joseph's form, as a correction: C V equals Σ Kᵀ but for the digits that the subtraction lost.
-        cov = once(cov)
         error = once(matmul(design, cov) - matmul(noise, gain.unwhiten(gain.weights)))
         cov = once(symmetrize(cov - inner(gain.weights, gain.whiten(error))))
     return cov, gain
