@@ -212,6 +212,19 @@ def test_many_states_on_a_prime_number_of_steps():
     close(hmm.smooth(*chain, log_emission[None]).probs[0], oracles.forward_backward(*chain, log_emission).probs)
 
 
+@pytest.mark.parametrize("states", [13, 101, 131])
+def test_the_best_path_among_many_states(states):
+    rng = np.random.default_rng(states)
+    peer = GaussianHMM(states)
+    peer.startprob_, peer.transmat_ = random_chain(rng, states)
+    peer.means_, peer.covars_ = rng.normal(size=(states, 1)), np.ones((states, 1))
+    y = rng.normal(size=(60, 1))
+    log_prob, path = peer.decode(y)
+    found = HMM(peer.startprob_, peer.transmat_, unit_gaussian(peer.means_[:, 0])).viterbi(y)
+    close(found.log_prob, log_prob)
+    np.testing.assert_array_equal(found.states, path)
+
+
 @pytest.mark.parametrize("stay", [0.6, 1], ids=["forgets", "never forgets"])
 def test_parallel_in_time_on_a_long_series(stay):
     rng = np.random.default_rng(8)
@@ -219,12 +232,12 @@ def test_parallel_in_time_on_a_long_series(stay):
     matches_oracle(chain, 0.1 * rng.normal(size=(2053, 2)), 1e-8, parallel=True)
 
 
-@pytest.mark.parametrize("gaps", [False, True])
-def test_many_channels_on_a_prime_number_of_steps(gaps):
+@pytest.mark.parametrize(("channels", "gaps"), [(20, True), (50, False), (50, True)])
+def test_many_channels_on_a_prime_number_of_steps(channels, gaps):
     rng = np.random.default_rng(9)
-    mean, variance = 0.1 * rng.normal(size=(3, 40)), rng.uniform(0.9, 1.1, (3, 40))
+    mean, variance = 0.1 * rng.normal(size=(3, channels)), rng.uniform(0.9, 1.1, (3, channels))
     model = HMM(*random_chain(rng, 3), emissions.Gaussian(mean, Diagonal(variance)))
-    y = with_gaps(rng, rng.normal(size=(1669, 40)), 0.2 * gaps)
+    y = with_gaps(rng, rng.normal(size=(1669, channels)), 0.2 * gaps)
     log_emission = np.nansum(norm.logpdf(y[:, None], mean, np.sqrt(variance)), 2)
     expected = oracles.forward_backward(model.initial, model.transition, log_emission)
     stepped, log_likelihood = em_step(model, y[None])

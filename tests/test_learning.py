@@ -99,6 +99,17 @@ def test_a_tiny_probability_that_ought_to_grow_is_not_taken_for_a_maximum(tiny):
     assert result.converged and result.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-6)
 
 
+def test_states_that_start_almost_alike_are_parted():
+    y = np.repeat([0, 1] * 5, 30)
+    y[::7] = 1 - y[::7]
+    uniform = np.full((2, 2), 0.5)
+    apart, alike = (
+        fit(HMM(uniform[0], uniform, emissions.Categorical([[0.5, 0.5], [0.5 + gap, 0.5 - gap]])), y)
+        for gap in (0.3, 1e-5)
+    )
+    assert alike.converged and alike.log_likelihood == pytest.approx(apart.log_likelihood, abs=1e-5)
+
+
 def test_a_variance_whose_optimum_is_zero():
     y = np.random.default_rng(1).normal(size=100)
     result = fit(Level(), y)

@@ -38,11 +38,11 @@ def test_chunks_are_right_or_say_that_they_failed(decay, reverse, x64):
         return (decay * total + x,) * 2
 
     xs = np.random.default_rng(0).normal(size=5 * 256)
-    totals = relaxation.scan(step, jnp.zeros(5), relaxation.to_lanes(xs, 256), reverse=reverse)[1]
+    totals = relaxation.scan(step, jnp.zeros(5), relaxation.as_chunks(xs, 256), reverse=reverse)[1]
     if decay == 1:
         assert np.isnan(totals).any()
     else:
-        close(relaxation.from_lanes(totals, len(xs)), jax.lax.scan(step, 0.0, xs, reverse=reverse)[1], 1e-15)
+        close(relaxation.as_series(totals, len(xs)), jax.lax.scan(step, 0.0, xs, reverse=reverse)[1], 1e-15)
 
 
 def test_kalman_in_chunks(no_fallback):

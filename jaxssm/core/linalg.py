@@ -66,7 +66,8 @@ def identity(size: int, like: Array) -> Array:
 
 
 def diagonal(a: Array) -> Array:
-    return jnp.moveaxis(jnp.diagonal(a), -1, 0)
+    """As a slice, which unlike `jnp.diagonal` needs no kernels of its own."""
+    return lax.slice_in_dim(a.reshape(len(a) ** 2, *a.shape[2:]), 0, None, len(a) + 1)
 
 
 def larger(a: Array, b: Array) -> Array:

@@ -62,6 +62,10 @@ class Fittable(Module):
         """The number of discrete states, if starts can come from clustering the steps. The methods below then apply."""
         return None
 
+    def _has_mixtures(self) -> bool:
+        """Whether the states hide discrete components of their own."""
+        return False
+
     def _features(self, y: Any, inputs: Any) -> Any:
         """What to cluster: a NumPy array with a row for each step."""
         return y

@@ -150,6 +150,10 @@ class Emission(Module):
         """Whether the states can be renumbered."""
         return True
 
+    @property
+    def _is_mixture(self) -> bool:
+        return False
+
     def _fill_gaps(self, y: Array) -> tuple[Array, Array]:
         """A gap takes a value seen elsewhere in its channel, so that the density and its derivatives stay finite."""
         if route().gaps is False:
@@ -175,7 +179,7 @@ def is_count(y: Any) -> Any:
 
 
 def log_factorial(counts: Array) -> Array:
-    """Looking it up is several times quicker."""
+    """For whole counts. Looking it up is several times quicker than computing it."""
     counts = jnp.asarray(counts, jnp.result_type(counts, float))
     table = scipy.special.gammaln(np.arange(TABULATED_COUNTS) + 1).astype(counts.dtype)
 

@@ -29,6 +29,10 @@ class GaussianMixture(Emission):
     mean: Any = param(Real(), "K C m")
     cov: Any = param(Covariance(definite=True), "K C m m")
 
+    @property
+    def _is_mixture(self) -> bool:
+        return True
+
     def _components(self) -> Gaussian:
         """All K × C of them, as the states of one family."""
         cov = covariance.compact(self.cov, self.mean.shape[2])

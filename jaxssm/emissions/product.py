@@ -109,6 +109,10 @@ class Product(Emission):
         return all(family._exchangeable for family in self.families)
 
     @property
+    def _is_mixture(self) -> bool:
+        return any(family._is_mixture for family in self.families)
+
+    @property
     def _has_statistics(self) -> bool:
         return all(family._has_statistics for family in self.families)
 

@@ -6,7 +6,7 @@ Every test is a ratio of variances of the same quantity, so none depends on unit
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.linalg import dot, einsum, ldl, reciprocal, symmetrize
+from jaxssm.core.linalg import diagonal, dot, einsum, ldl, reciprocal, symmetrize
 from jaxssm.kalman.stationary import gramian
 from jaxssm.kalman.system import System, WidePart
 
@@ -34,7 +34,7 @@ def has_noise_above(system: System, share: float) -> Array:
 def has_wide_prior(system: System, steps: int) -> Array:
     """The plain smoother's error grows with the square of the ratio of prior to posterior variance."""
     limit = float(jnp.finfo(system.y.dtype).eps) ** -0.2
-    return jnp.any(jnp.diagonal(system.initial_cov) > limit * _posterior_variance(system, steps))
+    return jnp.any(diagonal(system.initial_cov) > limit * _posterior_variance(system, steps))
 
 
 def split_prior(system: System) -> System:
@@ -48,7 +48,7 @@ def split_prior(system: System) -> System:
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
     scale = _posterior_variance(fixed, size)
-    own = jnp.diagonal(fixed.initial_cov)
+    own = diagonal(fixed.initial_cov)
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
 
     basis, variance, _ = ldl(fixed.initial_cov)
@@ -79,5 +79,5 @@ def _posterior_variance(system: System, steps: int) -> Array:
     spread = own_noise.mean(0) + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
     weighted = system.emission * reciprocal(spread, spread > 0)[:, None]
     per_step = einsum("tci,tcj->ij", weighted, system.emission) / len(weighted)
-    information = jnp.diagonal(gramian(transition.T, per_step, steps))
-    return jnp.maximum(jnp.where(jnp.isnan(information), 0, 1 / jnp.abs(information)), jnp.diagonal(noise))
+    information = diagonal(gramian(transition.T, per_step, steps))
+    return jnp.maximum(jnp.where(jnp.isnan(information), 0, 1 / jnp.abs(information)), diagonal(noise))

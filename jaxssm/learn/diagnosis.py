@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxssm.core.boundary import over_batch
 from jaxssm.core.constraints import Covariance, entry_name
+from jaxssm.core.linalg import dot
 from jaxssm.core.module import parameters
 from jaxssm.core.sequences import Sequence
 from jaxssm.core.statistics import Freedom
@@ -16,6 +17,7 @@ from jaxssm.learn.search import Search, batch_total
 from jaxssm.learn.source import across_devices
 
 EMPTY = 1e-3  # expected steps in a state
+ALIKE = 0.9  # the cosine between two states' probabilities over time
 MOST_NOTES = 10
 
 
@@ -69,6 +71,15 @@ def best_start(search: Search, freedom: Freedom) -> int:
     return int(np.lexsort((-objective, degenerate, objective == -np.inf))[0])
 
 
+def may_be_saddle(problem: Problem, model: Any) -> bool:
+    """EM also stands still where two discrete states or components are alike, or a state is empty."""
+    if model._has_mixtures():
+        return True
+    overlap = problem.total(_overlap, model)
+    sizes = np.sqrt(overlap.diagonal())
+    return bool((overlap.sum(1) < EMPTY).any() or np.triu(overlap > ALIKE * np.outer(sizes, sizes), 1).any())
+
+
 def notes(problem: Problem, model: Any) -> list[str]:
     """Degeneracies in a fitted model."""
     extent = problem.source.extent
@@ -77,10 +88,10 @@ def notes(problem: Problem, model: Any) -> list[str]:
         f"channel {channel} is never observed, so the data says nothing about its parameters" for channel in unseen
     ]
     if model._regimes() is not None:
-        occupancy = problem.total(_occupancy, model)
+        occupancy = problem.total(_overlap, model).sum(1)
         found += [
             f"state {state} is empty: no step belongs to it, so it keeps its parameters"
-            for state in np.flatnonzero(np.asarray(occupancy) < EMPTY)
+            for state in np.flatnonzero(occupancy < EMPTY)
         ]
     for leaf, mask in collapsed(model, problem.goal.freedom):
         dims = leaf.spec.dims
@@ -111,5 +122,13 @@ def log_likelihood(mesh: Any, model: Any, batch: Sequence) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _occupancy(mesh: Any, model: Any, batch: Sequence) -> Any:
-    return across_devices(mesh, lambda model, batch: batch_total(model._state_probs, batch).sum(0))(model, batch)
+def _overlap(mesh: Any, model: Any, batch: Sequence) -> Any:
+    """Σ_n γ_nj γ_nk."""
+
+    def of_sequence(model: Any, sequence: Sequence) -> Any:
+        probs = model._state_probs(sequence)
+        return dot(probs.T, probs)
+
+    return across_devices(mesh, lambda model, batch: batch_total(functools.partial(of_sequence, model), batch))(
+        model, batch
+    )

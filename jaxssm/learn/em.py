@@ -96,7 +96,7 @@ class EM(Method):
 
 def _off_zero(goal: Goal, model: Any) -> Goal:
     """A probability that underflows could never show that it ought to grow again."""
-    trace = float(jnp.finfo(goal.count.dtype).eps) ** 1.5
+    trace = float(jnp.finfo(goal.count.dtype).eps) ** 1.5  # far too small to change a sum of probabilities
     floors = {leaf.path: trace for leaf in parameters(model) if isinstance(leaf.constraint, Simplex)}
     return goal._replace(freedom=goal.freedom.replace(floors=goal.freedom.floors | floors))
 

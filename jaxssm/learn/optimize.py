@@ -75,7 +75,7 @@ def _search(run: Run, methods: list[Method], checkpoints: Any, progress: bool | 
             if stage != resumed:
                 run.begin(methods[stage])
             run.finish(methods[stage], functools.partial(between, stage))
-            if np.all(run.search.status == Status.CONVERGED):
+            if stage + 1 < len(methods) and _needs_no_more(run):
                 break
         if checkpoints:
             checkpoints.save(stage, force=True)
@@ -87,6 +87,13 @@ def _search(run: Run, methods: list[Method], checkpoints: Any, progress: bool | 
         if bar is not None:
             bar.close()
     return _best(run)
+
+
+def _needs_no_more(run: Run) -> bool:
+    """Whether the warm-up of a single start has already reached a maximum."""
+    search = run.search
+    converged = np.ndim(search.status) == 0 and search.status == Status.CONVERGED
+    return converged and not diagnosis.may_be_saddle(run.problem, search.model)
 
 
 def _best(run: Run) -> Outcome:

@@ -170,6 +170,9 @@ class HMM(MarkovModel):
     def _regimes(self) -> int:
         return self.num_states
 
+    def _has_mixtures(self) -> bool:
+        return self.emission._is_mixture
+
     def _features(self, y: Any, inputs: Any) -> Any:
         return self.emission._features(y, inputs)
 
