@@ -261,3 +261,33 @@ def test_parallel_in_time_with_many_states_and_outliers():
         transition = np.triu(transition) if seed % 2 else transition
         chain = initial, transition / transition.sum(1, keepdims=True)
         matches_oracle(chain, rng.normal(size=(70, 13)) * 10.0 ** (seed // 2), 1e-8, parallel=True)
+
+
+def sparse_chain(rng, states):
+    """At most two moves into and out of any state, in no particular order. No move leads to state 0."""
+    order, transition = rng.permutation(states), np.diag(rng.uniform(0.1, 1, states))
+    transition[order[:-3], order[1:-2]] = rng.uniform(0.1, 1, states - 3)
+    transition[:, 0] = 0
+    return rng.dirichlet(np.ones(states)), transition
+
+
+def test_few_moves_among_many_states(count_compilations):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        with count_compilations() as compilations:
+            matches_oracle(sparse_chain(rng, 29), rng.normal(size=(41, 29)) * [1, 1000][seed % 2], 1e-8)
+        assert seed < 2 or not compilations
+
+
+@pytest.mark.slow
+def test_few_moves_in_a_ragged_batch():
+    rng = np.random.default_rng(11)
+    chain, batch, lengths = sparse_chain(rng, 29), rng.normal(size=(19, 37, 29)), rng.integers(19, 38, 19)
+    for factor in (1, 1000):
+        smoothed = hmm.smooth(*chain, factor * batch, lengths=lengths)
+        paths = hmm.viterbi(*chain, factor * batch, lengths=lengths)
+        for row in (0, 7, 18):
+            expected = oracles.forward_backward(*chain, factor * batch[row, : lengths[row]])
+            close(smoothed.probs[row, : lengths[row]], expected.probs)
+            close(smoothed.transition_counts[row], expected.pair_probs.sum(0))
+            close(paths.log_prob[row], expected.log_prob)

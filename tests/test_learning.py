@@ -26,6 +26,7 @@ from jaxssm import (
     emissions,
     fit,
     priors,
+    transitions,
 )
 from jaxssm.components import Level, Noise
 from jaxssm.learn import driver
@@ -445,3 +446,32 @@ def test_endings_that_are_no_maximum_say_so():
 def test_a_result_survives_pickling():
     result = fit(Level(), NILE)
     assert pickle.loads(pickle.dumps(result)).summary() == result.summary()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxssm.FitWarning")
+@pytest.mark.parametrize("method", ["em", "lbfgs"])
+def test_a_banded_chain_learns_as_a_dense_one_does(method, monkeypatch):
+    truth = HMM(np.full(40, 1 / 40), transitions.banded(40, stay=0.6), unit_gaussian(np.arange(40)))
+    y, start = truth.sample(0, 300)[1], truth.replace(transition=transitions.banded(40, stay=0.3))
+    options = {"method": method, "frozen": "emission", "max_iter": 5, "restarts": 2}
+    banded = fit(start, y, **options)
+    monkeypatch.setattr("jaxssm.learn.problem._keeps_zeros", lambda *_: False)
+    dense = fit(start, y, **options)
+    close(banded.restart_log_likelihoods, dense.restart_log_likelihoods)
+    trees_close(banded.model, dense.model, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxssm.FitWarning")
+@pytest.mark.parametrize("form", ["free", "frozen", "parameterized"])
+def test_a_fit_relies_only_on_the_zeros_that_it_keeps(form):
+    n, transition = 10, 0.8 * np.eye(10, k=-1)
+    start = LDS(np.zeros(n), np.eye(n), transition, np.eye(n), np.eye(n)[:2], np.eye(2))
+    y = start.replace(transition=transition + 0.1 * np.eye(n)).sample(0, 200)[1]
+    if form == "parameterized":
+        result = fit(Parameterized(lambda p: start.replace(transition=transition + p * np.eye(n)), 0.0), y, max_iter=3)
+    else:
+        result = fit(start, y, frozen={"transition": (transition == 0) & (form == "frozen")}, max_iter=3)
+    assert (np.count_nonzero(result.model.transition) == n - 1) == (form == "frozen")
+    close(result.log_likelihood, result.model.log_likelihood(y))

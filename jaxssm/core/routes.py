@@ -21,7 +21,7 @@ class Route(NamedTuple):
     careful: bool | None = None
     gaps: bool | None = None
     parallel: bool | None = None
-    pattern: Any = None  # of the zeros in the model's transition
+    pattern: Any = None  # of the zeros in the model's transition: a `Pattern`, or an HMM's bandwidth
 
 
 assume = jax.make_user_context(Route())  # part of the key of jit's cache

@@ -14,6 +14,7 @@ from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Values
 from jaxssm.core.sequences import Sequence, keys_for, window
 from jaxssm.hmm import kernels, results
+from jaxssm.hmm.band import bandwidth
 from jaxssm.hmm.chain import Chain
 from jaxssm.hmm.results import HMMFilter, HMMSmoother, ViterbiPath
 
@@ -26,7 +27,7 @@ class _Weights(Fittable):
 
     def _interface(self) -> Interface:
         sizes = axis_sizes(self)
-        return Interface(channels=sizes["K"], inputs=0, steps=sizes.get("T"), finite=False)
+        return Interface(sizes["K"], 0, sizes.get("T"), finite=False, pattern=bandwidth(self.transition))
 
     def _chain(self, sequence: Sequence) -> Chain:
         return Chain(

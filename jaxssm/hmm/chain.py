@@ -1,6 +1,7 @@
 """The arrays that every HMM kernel takes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,18 @@ from jax import Array
 from jaxssm.core.lanes import batch_size, lane_shape
 from jaxssm.core.loops import before, piece_length
 from jaxssm.core.parallel import chunk_length
+from jaxssm.hmm.band import Band
 
 SEGMENT_ENTRIES = 2**13
 WIDE_BLOCK_ENTRIES = 2**13  # in each sequence; a larger block would need fresh pages of memory for every call
+
+
+class Plan(NamedTuple):
+    """How a kernel runs."""
+
+    parallel: bool | None = None
+    bandwidth: int | None = None  # the most moves into or out of any state, if few enough for a `Band`
+    chunked: bool = False  # whether the lanes are consecutive chunks of one series
 
 
 class Link(NamedTuple):
@@ -48,17 +58,21 @@ class Chain(NamedTuple):
     def has_successor(self) -> Array:
         return before(self.length - 1, len(self.log_emission))[:, None]
 
-    def forwards(self, transition: Any, initial: Any, chunked: bool = False) -> Link:
-        """The steps in the arithmetic of `transition`, but with the log emissions as their evidence.
+    def forwards(self, plan: Plan, convert: Callable[[Array], Any]) -> Link:
+        """The steps with their probabilities converted to an arithmetic, and the log emissions as their evidence."""
+        exists = self.active.at[(0, 0, 0) if plan.chunked else 0].set(False)
+        entering = self._matrices(plan, convert, lambda matrices: jnp.roll(matrices, 1, 0))
+        return Link(entering, self.log_emission, exists, convert(self.initial)[None])
 
-        If the lanes are `chunked` from one series, only the first begins it.
-        """
-        entering = jax.tree.map(lambda leaf: jnp.roll(leaf, 1, 0), transition)
-        return Link(entering, self.log_emission, self.active.at[(0, 0, 0) if chunked else 0].set(False), initial[None])
-
-    def backwards(self, transition: Any, last: Any) -> Link:
-        transposed = jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), transition)
+    def backwards(self, plan: Plan, convert: Callable[[Array], Any], last: Any) -> Link:
+        transposed = self._matrices(plan, convert, lambda matrices: matrices.swapaxes(1, 2))
         return Link(transposed, self.log_emission, self.has_successor, last[None])
+
+    def _matrices(self, plan: Plan, convert: Callable[[Array], Any], turn: Callable[[Array], Array]) -> Any:
+        if plan.bandwidth is None:
+            return jax.tree.map(turn, convert(self.transition))
+        sources, entries = Band.of(turn(self.transition), plan.bandwidth)
+        return Band(sources, convert(entries))
 
     def segment_length(self, by_products: bool) -> int:
         """Short enough to stay in cache. If ξ is summed `by_products` of matrices, long enough to make those pay."""

@@ -12,7 +12,8 @@ from jaxssm.core import relaxation
 from jaxssm.core.hints import on_cpu, once
 from jaxssm.core.linalg import larger, reduce_axis
 from jaxssm.core.loops import Step, fold, join, split
-from jaxssm.hmm.chain import Chain, Link
+from jaxssm.hmm.band import Band, look_up, spread
+from jaxssm.hmm.chain import Chain, Link, Plan
 from jaxssm.hmm.numbers import Logarithmic, Number, Scaled
 from jaxssm.hmm.scans import scan_messages
 
@@ -46,31 +47,33 @@ class Passage(NamedTuple):
 
 def propagate(protect: Callable[[Number], Number], incoming: Number, link: Link) -> tuple[Number, Passage]:
     """A step of both recursions. Dividing by the sum a step late overlaps that with the product."""
-    moved = protect(incoming @ link.matrix).where(link.exists, link.otherwise)
+    matrix = link.matrix
+    if isinstance(matrix, Band):
+        product = (look_up(incoming, matrix.sources) * matrix.entries).sum(0)[0]
+    else:
+        product = incoming @ matrix
+    moved = protect(product).where(link.exists, link.otherwise)
     scale = incoming.sum(0).where(link.exists, incoming.one())
     message = moved * (link.evidence / scale)
     return message, Passage(incoming, moved, moved / scale, message, message.sum(0))
 
 
-def infer(
-    number: type[Number], wanted: frozenset[str], parallel: bool | None, chain: Chain, chunked: bool = False
-) -> Inference:
+def infer(number: type[Number], wanted: frozenset[str], plan: Plan, chain: Chain) -> Inference:
     """The log-likelihood and the wanted fields of `Inference`, in the given arithmetic.
 
     Underflow can lose a state for good. A forward pass alone gives up if any state comes near it. With a backward pass
     there is a sharper test: pad the predictions by more than can be lost, and give up only if the padding matters.
     """
-    has_backward, chunk = not wanted <= FORWARD_RESULTS, chain.chunk_length(parallel, by_products=number is Scaled)
-    steps, transition = len(chain.log_emission), number.of(chain.transition)
+    has_backward, steps = not wanted <= FORWARD_RESULTS, len(chain.log_emission)
+    chunk = chain.chunk_length(plan.parallel, by_products=number is Scaled)
     ones = number.of(jnp.ones((len(chain.initial), *chain.lanes), chain.log_emission.dtype))
-    length = steps if chunk or not on_cpu() else chain.segment_length(number is Scaled)
-    length = relaxation.SEGMENT if chunked else length
-    run: Any = partial(relaxation.fold, agree=_agree) if chunked else partial(fold, unroll=1)
+    length = steps if chunk or not on_cpu() else chain.segment_length(number is Scaled and not plan.bandwidth)
+    length = relaxation.SEGMENT if plan.chunked else length
+    run: Any = partial(relaxation.fold, agree=_agree) if plan.chunked else partial(fold, unroll=1)
     # A lone sequence's exponentials can occupy several cores, if they are taken all at once.
     at_once = length == steps or (number is Scaled and not chain.lanes and chain.log_emission.size <= AT_ONCE_ENTRIES)
 
-    links = chain.forwards(transition, number.of(chain.initial), chunked)
-    segments = split((links, chain.active), steps if at_once else length)
+    segments = split((chain.forwards(plan, number.of), chain.active), steps if at_once else length)
     kept = wanted if not has_backward else {"joint", "evidence"} if at_once else {"joint"}
     found = run(partial(_forward, number, frozenset(kept), chunk), ones, segments)[1]
     log_likelihood = found.pop("log_likelihood").sum((0, 1))
@@ -78,19 +81,22 @@ def infer(
         found = join(found, steps)
         return Inference(log_likelihood, **_mark_impossible(found, chain.active) if number is Logarithmic else found)
 
-    links = chain.backwards(transition, ones)
+    links = chain.backwards(plan, number.of, ones)
     links = links._replace(evidence=join(found["evidence"])) if at_once else links
     segments = split((links, chain.active, join(found["joint"])), length)
     sums = {"alarm": jnp.zeros_like(log_likelihood)}
     if "transition_score" in wanted and len(chain.transition) == 1:
-        sums["transition_score"] = jnp.zeros((*chain.transition.shape[:3], *chain.lanes), log_likelihood.dtype)
+        shape = 1, plan.bandwidth or len(chain.initial), len(chain.initial), *chain.lanes
+        sums["transition_score"] = jnp.zeros(shape, log_likelihood.dtype)
     backward = partial(_backward, number, wanted, chunk)
-    if chunked:
+    if plan.chunked:
         first, (sums, found) = run(partial(_with_own_sums, backward, sums), ones, segments, reverse=True)
         sums = {name: terms.sum(0) for name, terms in sums.items()}
     else:
         (first, sums), found = run(backward, (ones, sums), segments, reverse=True)
     log_likelihood += sums.pop("alarm")
+    if plan.bandwidth and "transition_score" in wanted:
+        sums["transition_score"] = spread(sums["transition_score"][0], links.matrix.sources[0])[None]
     found = join(found, steps) | sums
     found["initial_score"] = jnp.where(chain.length > 0, (first / (number.of(chain.initial) * first).sum(0)).value, 0)
     if number is Logarithmic:
@@ -133,12 +139,16 @@ def _backward(
     total = once((joint * seen.moved).sum(1).guarded())  # each step is normalised afresh, so rounding cannot build up
     weight = joint / total
     leaving = weight.where(links.exists, weight.zero())
+
+    def transition_score() -> Array:
+        if isinstance(links.matrix, Band):
+            return (leaving[:, None] * look_up(seen.incoming, links.matrix.sources[0], 1)).value.sum(0)
+        return leaving.outer_sum(seen.incoming) if "transition_score" in sums else found["pair_scores"]()
+
     found: dict[str, Callable[[], Array]] = {
         "smoothed": lambda: jnp.where(active, (weight * seen.moved).unpadded().value, 0),
         "pair_scores": lambda: (leaving[:, :, None] * seen.incoming[:, None]).value,
-        "transition_score": lambda: (
-            leaving.outer_sum(seen.incoming) if "transition_score" in sums else found["pair_scores"]()
-        ),
+        "transition_score": transition_score,
         "alarm": total.alarm,
     }
     sums = {name: value + found[name]() for name, value in sums.items()}

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.derivatives import differentiate_as, with_score
+from jaxssm.core.hints import on_cpu
 from jaxssm.core.lanes import vectorize
 from jaxssm.core.routes import Route, choose, retry, route
 from jaxssm.hmm import chunks, forward_backward, paths
-from jaxssm.hmm.chain import Chain, lane_width
+from jaxssm.hmm.band import LOOK_UP_COST
+from jaxssm.hmm.chain import Chain, Plan, lane_width
 from jaxssm.hmm.forward_backward import Inference
 from jaxssm.hmm.numbers import Logarithmic, Scaled
 from jaxssm.hmm.paths import Path
@@ -31,14 +33,17 @@ def log_likelihood(chain: Chain) -> Array:
     assumed = route()
 
     def score(chain: Chain, moving: frozenset[str]) -> tuple[Array, dict[str, Array]]:
-        found = _infer(assumed, chain, frozenset(SCORES[name] for name in moving))
+        # The zeros of a transition have derivatives too.
+        own = assumed._replace(pattern=None) if "transition" in moving else assumed
+        found = _infer(own, chain, frozenset(SCORES[name] for name in moving))
         return found.log_likelihood, {name: getattr(found, SCORES[name]) for name in moving}
 
     return with_score(lambda chain: _infer(assumed, chain, frozenset()).log_likelihood, score)(chain)
 
 
 def viterbi(chain: Chain) -> Path:
-    best_path = vectorize(partial(chunks.best_path, route().parallel), partial(lane_width, light=True))
+    plan = _plan(route(), chain, "best path")
+    best_path = vectorize(partial(chunks.best_path, plan), partial(lane_width, light=True))
 
     def along_path(chain: Chain) -> Path:
         states = best_path(lax.stop_gradient(chain)).states
@@ -49,33 +54,41 @@ def viterbi(chain: Chain) -> Path:
 
 def sample_posterior(key: Array, chain: Chain) -> Path:
     """Forward filtering, backward sampling. With Gumbel noise on the scores, the best state is a random draw."""
-    parallel, chain = route().parallel, lax.stop_gradient(chain)
+    plan, chain = Plan(route().parallel), lax.stop_gradient(chain)
     found = infer(chain, "log_filtered")
     scores = found.log_filtered + jax.random.gumbel(key, chain.log_emission.shape, chain.log_emission.dtype)
-    states = vectorize(partial(paths.trace_back, parallel), lane_width)(chain._replace(log_emission=scores))
+    states = vectorize(partial(paths.trace_back, plan), lane_width)(chain._replace(log_emission=scores))
     return Path(found.log_likelihood, jnp.where(jnp.isfinite(found.log_likelihood), states, -1))
 
 
 def sample(key: Array, initial: Array, transition: Array, steps: int) -> Array:
     noise = jax.random.gumbel(key, (steps, len(initial)), initial.dtype)
     chain = lax.stop_gradient(Chain(initial, transition, noise, jnp.asarray(steps)))
-    links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial))
+    links = chain.forwards(Plan(), jnp.log)
     return scan_states(paths.pick, links, chunk=chain.chunk_length(route().parallel), reverse=False)
 
 
+def _plan(assumed: Route, chain: Chain, arithmetic: str) -> Plan:
+    """The summaries of chunks that run parallel in time are dense."""
+    width = assumed.pattern if on_cpu() and not assumed.parallel else None
+    return Plan(assumed.parallel, width if width and LOOK_UP_COST[arithmetic] * width < len(chain.initial) else None)
+
+
 def _infer(assumed: Route, chain: Chain, wanted: frozenset[str]) -> Inference:
+    in_logs, scaled = (_plan(assumed, chain, arithmetic) for arithmetic in ("logarithmic", "scaled"))
+
     def by_both_passes(chain: Chain) -> Inference:
-        found = forward_backward.infer(Scaled, frozenset({"initial_score"}), assumed.parallel, chain)
+        found = forward_backward.infer(Scaled, frozenset({"initial_score"}), scaled, chain)
         return Inference(found.log_likelihood)
 
-    careful: Callable[[Chain], Inference] = partial(forward_backward.infer, Logarithmic, wanted, assumed.parallel)
-    fast = partial(chunks.infer, wanted, assumed.parallel)
+    careful: Callable[[Chain], Inference] = partial(forward_backward.infer, Logarithmic, wanted, in_logs)
+    fast = partial(chunks.infer, wanted, scaled)
     if not wanted:  # a backward pass can often vouch for the fast arithmetic, at a fraction of the cost of logarithms
         careful = partial(retry, Route(), careful, by_both_passes)
 
     def gives_up(chain: Chain) -> Array:
         return jnp.isnan(vectorize(fast, lane_width)(chain).log_likelihood)
 
-    plain = (partial(forward_backward.infer, number, wanted, False) for number in ARITHMETICS)
+    plain = (partial(forward_backward.infer, number, wanted, Plan(parallel=False)) for number in ARITHMETICS)
     tuned = vectorize(partial(retry, assumed, careful, fast), partial(lane_width, light=not wanted))
     return differentiate_as(partial(choose, assumed, gives_up, *plain), tuned)(chain)

@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxssm.core import linalg, relaxation
 from jaxssm.core.hints import once
-from jaxssm.hmm.chain import Chain, Link
+from jaxssm.hmm.band import Band, look_up
+from jaxssm.hmm.chain import Chain, Link, Plan
 from jaxssm.hmm.scans import scan_messages, scan_states
 
 
@@ -19,33 +20,35 @@ class Path(NamedTuple):
 
 def viterbi_step(previous: Array, link: Link) -> tuple[Array, Array]:
     """ω_n less the best score of the step before, because small scores keep their precision."""
-    top = linalg.reduce_axis(linalg.larger, previous)
-    best = linalg.vecmat(previous, link.matrix, linalg.larger, jnp.add)
+    top, matrix = linalg.reduce_axis(linalg.larger, previous), link.matrix
+    if isinstance(matrix, Band):
+        best = linalg.reduce_axis(linalg.larger, look_up(previous, matrix.sources) + matrix.entries)
+    else:
+        best = linalg.vecmat(previous, matrix, linalg.larger, jnp.add)
     score = link.evidence + jnp.where(link.exists, best - jnp.where(top == -jnp.inf, 0, top), link.otherwise)
     return score, score
 
 
-def best_path(parallel: bool | None, chain: Chain, chunked: bool = False) -> Path:
+def best_path(plan: Plan, chain: Chain) -> Path:
     """Scores are kept in place of back-pointers: a maximum is much cheaper than its index."""
-    links = chain.forwards(jnp.log(chain.transition), jnp.log(chain.initial), chunked)
     zeros = jnp.zeros((len(chain.initial), *chain.lanes), chain.initial.dtype)
-    chunk = chain.chunk_length(parallel, by_products=False)
-    run: Any = relaxation.scan if chunked else partial(scan_messages, chunk=chunk)
-    scores = run(viterbi_step, zeros, links)[1]
+    chunk = chain.chunk_length(plan.parallel, by_products=False)
+    run: Any = relaxation.scan if plan.chunked else partial(scan_messages, chunk=chunk)
+    scores = run(viterbi_step, zeros, chain.forwards(plan, jnp.log))[1]
     log_prob = once(jnp.where(chain.active[:, 0], linalg.reduce_axis(jnp.maximum, scores, 1), 0)).sum(0)
-    states = trace_back(parallel, chain._replace(log_emission=scores), chunked)
-    if chunked:
+    states = trace_back(plan, chain._replace(log_emission=scores))
+    if plan.chunked:
         disagreed = jnp.isnan(scores[-1, 0, 0]) | (states[0, 0] < 0)
         log_prob = jnp.where(disagreed, jnp.nan, log_prob)
     return Path(log_prob, jnp.where(jnp.isfinite(log_prob), states, -1))
 
 
-def trace_back(parallel: bool | None, scored: Chain, chunked: bool = False) -> Array:
-    links = scored.backwards(jnp.log(scored.transition), jnp.zeros_like(scored.initial))
-    if chunked:
+def trace_back(plan: Plan, scored: Chain) -> Array:
+    links = scored.backwards(plan._replace(bandwidth=None), jnp.log, jnp.zeros_like(scored.initial))
+    if plan.chunked:
         states = relaxation.scan(pick, jnp.zeros(scored.lanes, jnp.int32), links, reverse=True)[1]
     else:
-        states = scan_states(pick, links, chunk=scored.chunk_length(parallel), reverse=True)
+        states = scan_states(pick, links, chunk=scored.chunk_length(plan.parallel), reverse=True)
     return jnp.where(scored.active[:, 0], states, -1)
 
 

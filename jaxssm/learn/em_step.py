@@ -49,7 +49,7 @@ def em_step(
     require_em(model, freedom)
     buckets = make_buckets(data._replace(on_host=precision.on_host), checked.needs)
     gaps = {bucket.gaps for bucket in buckets}
-    known = Route(None, None if None in gaps else any(gaps), parallel)
+    known = Route(None, None if None in gaps else any(gaps), parallel, checked.needs.pattern)
     with precision.scope():
         args = model, freedom, cast(LogPrior.of(prior, model), precision.dtype), [bucket.batch for bucket in buckets]
     log_likelihood, model = on_best_route(_compile(checked.unchecked, precision), precision, known, *args)

@@ -21,6 +21,7 @@ from jaxssm.core.statistics import Counts, Freedom, Retained, Statistic, Sums, w
 from jaxssm.emissions import Emission, Gaussian, Product
 from jaxssm.emissions.base import width_of
 from jaxssm.hmm import results
+from jaxssm.hmm.band import bandwidth
 from jaxssm.learn import starts
 from jaxssm.models.markov import MarkovModel, in_blocks
 from jaxssm.models.transitions import Logistic, banded
@@ -110,7 +111,8 @@ class HMM(MarkovModel):
                     f"{name} has {count} states, but emission has {self.num_states}. The state axis comes first"
                 )
         inputs = shared_inputs([self.emission.num_inputs, driven.get("u", 0)])
-        return Interface(self.emission.channels, inputs, sizes.get("T"), check=self._faults)
+        pattern = None if driven else bandwidth(self.transition)
+        return Interface(self.emission.channels, inputs, sizes.get("T"), check=self._faults, pattern=pattern)
 
     def _faults(self, y: np.ndarray, inputs: Any) -> list[Fault]:
         return self.emission._faults(y)
