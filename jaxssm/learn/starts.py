@@ -50,18 +50,22 @@ class Sample(NamedTuple):
     @classmethod
     def for_states(cls, data: Data, model: Any) -> "Sample":
         steps = STEPS_PER_STATE * max(model._regimes(), 4)
-        return cls.within(data, steps, data.longest if model._needs_whole_sequences() else WINDOW)
+        if model._needs_whole_sequences():
+            return cls.within(data, steps, data.longest)
+        return cls.within(data, steps, WINDOW, cut=True)
 
     @classmethod
-    def within(cls, data: Data, steps: int, window: int) -> "Sample":
+    def within(cls, data: Data, steps: int, window: int, cut: bool = False) -> "Sample":
+        """With `cut`, even data that fits is cut into windows, which run side by side."""
         sequences = data._replace(y=to_numpy(data.y), inputs=to_numpy(data.inputs)).sequences()
-        if (total := sum(len(y) for y, _ in sequences)) > steps:
+        if (total := sum(len(y) for y, _ in sequences)) > steps or (cut and data.longest > 2 * window):
             pieces = [
                 (number, slice(start, start + window))
                 for number, (y, _) in enumerate(sequences)
                 for start in range(0, len(y), window)
             ]
-            chosen = [pieces[i] for i in np.linspace(0, len(pieces) - 1, -(-len(pieces) * steps // total)).astype(int)]
+            count = min(-(-len(pieces) * steps // total), len(pieces))
+            chosen = [pieces[i] for i in np.linspace(0, len(pieces) - 1, count).astype(int)]
             sample = [jax.tree.map(operator.itemgetter(rows), sequences[number]) for number, rows in chosen]
             if not all(np.isnan(y).all() for y, _ in sample):
                 sequences = sample
