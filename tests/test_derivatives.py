@@ -80,6 +80,7 @@ def test_lds_score_for_every_parameter_and_the_data(name):
     check_gradient(lambda args: LDS.log_likelihood(*args), lds_case(name))
 
 
+@pytest.mark.slow
 def test_lds_score_parallel_in_time():
     model, y, inputs = lds_case("full")
     trees_close(
@@ -175,6 +176,7 @@ def test_derivatives_of_the_smoother_at_zeros():
     )
 
 
+@pytest.mark.slow
 def test_derivatives_of_every_hmm_output():
     rng = np.random.default_rng(4)
 
@@ -240,6 +242,7 @@ def test_kernels_lower_for_cuda_with_full_precision_products(parallel):
     assert products and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_batch_in_blocks():
     rng = np.random.default_rng(8)
     model, batch = gaussian_hmm(rng), with_gaps(rng, rng.normal(size=(131, 23, 2)), 0.1)

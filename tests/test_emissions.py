@@ -119,6 +119,7 @@ def test_a_start_from_data_reaches_the_truth_s_optimum(name, options):
     assert result.log_likelihood > truth.log_likelihood(y, inputs)
 
 
+@pytest.mark.slow
 def test_a_family_that_is_only_a_density():
     y = np.random.default_rng(0).exponential(np.repeat([1, 10, 1, 10], 100))[:, None]
     check_emission(Exponential([1, 0.1]), y)

@@ -104,6 +104,7 @@ def test_random_zeros_and_scales(states, steps, parallel):
         matches_oracle(chain, rng.normal(size=(steps, states)) * 10 ** rng.uniform(-8, 3), 1e-8, parallel=parallel)
 
 
+@pytest.mark.slow
 def test_a_million_float32_steps():
     model = HMM([0.5, 0.5], [[0.95, 0.05], [0.1, 0.9]], unit_gaussian([0, 2]))
     y = model.sample(0, 1_000_000)[1].astype(np.float32)
@@ -254,6 +255,7 @@ def test_a_batch_shared_unevenly_among_cores(monkeypatch):
         close(smoothed.probs[row], oracles.forward_backward(*chain, batch[row]).probs)
 
 
+@pytest.mark.slow
 def test_parallel_in_time_with_many_states_and_outliers():
     for seed in range(8):
         rng = np.random.default_rng(seed)

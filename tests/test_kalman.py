@@ -108,6 +108,7 @@ def test_integers_and_scalars_act_as_floats():
     )
 
 
+@pytest.mark.slow
 def test_a_million_float32_steps():
     model = LDS(**BASE | {"transition": [[0.9, 0.1], [0, 0.8]]})
     y = with_gaps(np.random.default_rng(0), model.sample(0, 1_000_000)[1], 0.05).astype(np.float32)
@@ -181,6 +182,7 @@ def test_stationary_start():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "m", "diagonal", "steps"),
     [(2, 1, True, 1201), (3, 10, True, 1100), (2, 9, False, 150), (21, 9, True, 211)],
@@ -204,6 +206,7 @@ def test_parallel_in_time():
     matches_oracle(make_lds(fields), y, oracles.kalman(fields, y), parallel=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["plain", "diffuse"])
 def test_batches_match_single_sequences(start):
     rng = np.random.default_rng(5)
@@ -248,6 +251,7 @@ def test_innovations_and_gains():
     np.testing.assert_array_equal(np.isnan(found.standardized), np.isnan(y))
 
 
+@pytest.mark.slow
 def test_samples_have_the_moments_of_the_prior_and_the_posterior(x64):
     rng = np.random.default_rng(7)
     fields = random_fields(rng, 2, 2) | {"transition_cov": random_cov(rng, 2, rank=1)}

@@ -456,7 +456,7 @@ def test_a_banded_chain_learns_as_a_dense_one_does(method, monkeypatch):
     y, start = truth.sample(0, 300)[1], truth.replace(transition=transitions.banded(40, stay=0.3))
     options = {"method": method, "frozen": "emission", "max_iter": 5, "restarts": 2}
     banded = fit(start, y, **options)
-    monkeypatch.setattr("jaxssm.learn.problem._keeps_zeros", lambda *_: False)
+    monkeypatch.setattr(HMM, "_lasting_pattern", lambda *_: None)
     dense = fit(start, y, **options)
     close(banded.restart_log_likelihoods, dense.restart_log_likelihoods)
     trees_close(banded.model, dense.model, 1e-6)

@@ -59,6 +59,7 @@ def test_an_arima_fit_stays_invertible_when_the_optimum_is_on_the_edge():
     assert result.converged and -1 <= result.model.ma[0] < -0.9999
 
 
+@pytest.mark.slow
 def test_a_cycle_is_recovered():
     y = (Level(0.01) + Cycle(12, 0.95, 0.3) + Noise(0.5)).sample(0, 1000)[1]
     model = fit(Level() + Cycle(), y).model
@@ -228,6 +229,7 @@ def test_an_arima_gets_a_mean_unless_something_else_sets_the_level():
     assert (ARIMA() + Level()).from_data(y).arima.mean is None and ARIMA((1, 1, 0)).from_data(y).mean is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [25, 60])
 def test_a_long_cycle_is_found(period):
     rng = np.random.default_rng(1)

@@ -32,6 +32,7 @@ def test_earthquake_em_traces(table, rates, trace):
     assert -result.history[[0, 1, 2, -1]] == pytest.approx(trace, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("states", "initial", "optimum"),
     [(2, None, 341.87870), (3, None, 328.52748), (2, Stationary(), 342.31827), (3, Stationary(), 329.46028)],
@@ -50,6 +51,7 @@ def test_lambda_phage(table):
     assert list(np.flatnonzero(np.diff(result.model.viterbi(y).states)) + 2) == [177, 22500, 31225, 33187, 38366, 46494]
 
 
+@pytest.mark.slow
 def test_blood(table):
     y = np.vstack(
         [np.full(3, np.nan), table("blood")[["wbc", "plt", "hct"]]]

@@ -14,6 +14,7 @@ from jaxssm import fit, load
 pytestmark = pytest.mark.filterwarnings("ignore:the fit did not converge")
 
 
+@pytest.mark.slow
 def test_a_stream_of_memory_maps_gives_the_in_memory_iterates(tmp_path):
     rng = np.random.default_rng(0)
     start = gaussian_hmm(rng)

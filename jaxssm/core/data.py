@@ -21,7 +21,7 @@ class Interface(NamedTuple):
     evenly_spaced: bool = True
     finite: bool = True  # whether infinite data is refused
     check: Callable[[np.ndarray, Any], Iterable[Fault]] | None = None  # looks through y and the inputs
-    pattern: Any = None  # of the zeros in a concrete transition, which the kernels may then assume
+    pattern: Any = None  # what the kernels may assume of the transition's zeros, as in `Route`
 
 
 class Data(NamedTuple):

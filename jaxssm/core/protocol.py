@@ -35,6 +35,10 @@ class Fittable(Module):
         """Masks of the entries that the model's structure freezes."""
         return {}
 
+    def _lasting_pattern(self, freedom: Freedom) -> Any:
+        """The `pattern` of the interface, for only those zeros that a fit cannot change."""
+        return None
+
     def _floors(self, floor: Array) -> dict[str, Array]:
         """The least variance for each field that could collapse, given one for each channel."""
         return {}

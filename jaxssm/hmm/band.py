@@ -15,7 +15,7 @@ LOOK_UP_COST = {"logarithmic": 2, "best path": 8, "scaled": 12}
 
 def bandwidth(transition: Any) -> int | None:
     """The most moves into or out of any state. None unless the transition is a concrete matrix with few of them."""
-    if np.ndim(transition) != 2 or is_traced(transition):
+    if getattr(transition, "ndim", None) != 2 or is_traced(transition):
         return None
     allowed = np.asarray(transition) != 0
     width = int(max(allowed.sum(0).max(), allowed.sum(1).max(), 1))
@@ -30,7 +30,10 @@ class Band(NamedTuple):
 
     @classmethod
     def of(cls, matrices: Array, width: int) -> Self:
-        """For one matrix that holds for all steps. It keeps its time axis."""
+        """For a matrix that holds for all steps, with its time axis. The lanes share the sources.
+
+        The width must cover the fullest column, counting the entries of all lanes together.
+        """
         matrix, size = matrices[0], matrices.shape[1]
         so_far = (matrix != 0).reshape(size, size, -1).any(2).cumsum(0, dtype=jnp.int32)
         sources = (so_far <= jnp.arange(width, dtype=jnp.int32)[:, None, None]).sum(1, dtype=jnp.int32)

@@ -31,7 +31,7 @@ class Inference(NamedTuple):
     log_filtered: Any = None
     smoothed: Any = None
     initial_score: Any = None  # ∂ log-likelihood / ∂ initial
-    transition_score: Any = None  # times the transition, this is ξ: summed over time if the transition is fixed
+    transition_score: Any = None  # times the transition, this is ξ, summed if that is fixed; 0 outside a `Band`
     pair_scores: Any = None  # the same, step by step
 
 
@@ -140,14 +140,17 @@ def _backward(
     weight = joint / total
     leaving = weight.where(links.exists, weight.zero())
 
+    def pair_scores() -> Array:
+        return (leaving[:, :, None] * seen.incoming[:, None]).value
+
     def transition_score() -> Array:
         if isinstance(links.matrix, Band):
             return (leaving[:, None] * look_up(seen.incoming, links.matrix.sources[0], 1)).value.sum(0)
-        return leaving.outer_sum(seen.incoming) if "transition_score" in sums else found["pair_scores"]()
+        return leaving.outer_sum(seen.incoming) if "transition_score" in sums else pair_scores()
 
     found: dict[str, Callable[[], Array]] = {
         "smoothed": lambda: jnp.where(active, (weight * seen.moved).unpadded().value, 0),
-        "pair_scores": lambda: (leaving[:, :, None] * seen.incoming[:, None]).value,
+        "pair_scores": pair_scores,
         "transition_score": transition_score,
         "alarm": total.alarm,
     }

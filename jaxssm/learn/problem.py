@@ -18,7 +18,6 @@ from jaxssm.core.module import Spec, static
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.routes import Route, assume
 from jaxssm.core.sequences import Sequence
-from jaxssm.core.statistics import Freedom
 from jaxssm.learn.coordinates import freedom_of, variance_floor
 from jaxssm.learn.priors import LogPrior
 from jaxssm.learn.search import Goal
@@ -96,7 +95,7 @@ class Problem(NamedTuple):
                 precision.dtype,
             )
         careful = True if extent.values <= FEW_VALUES and model._regimes() is None else None
-        pattern = needs.pattern if needs.pattern and _keeps_zeros(model, freedom) else None
+        pattern = model._lasting_pattern(freedom)
         return cls(model, goal, source, data, Route(careful, bool(extent.gaps), parallel, pattern))
 
     @property
@@ -127,10 +126,6 @@ class Problem(NamedTuple):
         model = jax.tree.map(np.array, model)
         model = model if self.source.precision.on_host else jax.tree.map(jnp.asarray, model)
         return model.model if isinstance(model, Foreign) else model
-
-
-def _keeps_zeros(model: Any, freedom: Freedom) -> bool:
-    return "transition" not in freedom.masks or model.transition[freedom.masks["transition"]].all()
 
 
 class _OnWrapped(NamedTuple):

@@ -111,7 +111,7 @@ class HMM(MarkovModel):
                     f"{name} has {count} states, but emission has {self.num_states}. The state axis comes first"
                 )
         inputs = shared_inputs([self.emission.num_inputs, driven.get("u", 0)])
-        pattern = None if driven else bandwidth(self.transition)
+        pattern = bandwidth(self.transition)
         return Interface(self.emission.channels, inputs, sizes.get("T"), check=self._faults, pattern=pattern)
 
     def _faults(self, y: np.ndarray, inputs: Any) -> list[Fault]:
@@ -129,6 +129,9 @@ class HMM(MarkovModel):
     def _fixed(self) -> dict[str, Any]:
         own = self.transition._fixed() if isinstance(self.transition, Logistic) else {}
         return {f"transition.{name}": mask for name, mask in own.items()}
+
+    def _lasting_pattern(self, freedom: Freedom) -> int | None:
+        return bandwidth(self.transition)
 
     def _floors(self, floor: Array) -> dict[str, Array]:
         return {f"emission.{path}": value for path, value in self.emission._floors(floor).items()}

@@ -111,6 +111,10 @@ class LDS(LinearModel):
     def _fixed(self) -> dict[str, Any]:
         return first_state.fixed_entries(self.initial_mean, self.initial_cov, self.transition.shape[-1])
 
+    def _lasting_pattern(self, freedom: Freedom) -> Pattern | None:
+        may_be_nonzero = (self.transition != 0) | freedom.masks.get("transition", False)
+        return Pattern.of(may_be_nonzero) if self.transition.ndim == 2 else None
+
     def _floors(self, floor: Array) -> dict[str, Array]:
         return covariance.floors(self.emission_cov, "emission_cov", floor)
 

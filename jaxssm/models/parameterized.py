@@ -46,7 +46,7 @@ class Parameterized(Fittable):
     def _interface(self) -> Interface:
         if not isinstance(model := self.model, Fittable):
             raise ValueError(f"build returned a {type(model).__name__}, but must return a jaxssm model")
-        return check(model).needs._replace(pattern=None)  # other params may give other zeros
+        return check(model).needs
 
     def _built(self, sequence: Sequence) -> Fittable:
         model = cast(self.build(self.params), sequence.y.dtype)

@@ -80,7 +80,7 @@ class SwitchingAutoregression(MarkovModel):
                 f"{sizes['K']} regimes and {sizes['p']} lags: there must be a lag, "
                 f"and regimes ** (lags + 1) at most {MOST_SUBSTATES}"
             )
-        return Interface(channels=1, inputs=0, pattern=sizes["K"])
+        return Interface(channels=1, inputs=0, pattern=sizes["K"])  # each history can go on in K ways
 
     def _floors(self, floor: Array) -> dict[str, Array]:
         return {"variance": floor[0]}
