@@ -21,7 +21,7 @@ MAIN_SUITES = {
         [partial(kalman.contest, shape, job, diffuse=True) for shape in kalman.SHAPES[:3] for job in kalman.JOBS[:2]]
         + [
             partial(hmm.contest, shape, job, left_to_right=True)
-            for shape in (hmm.SHAPES[0], hmm.SHAPES[3])
+            for shape in (hmm.SHAPES[0], hmm.SHAPES[3], (64, 3, 5_000, 1))
             for job in hmm.JOBS
             if job != "gradient"
         ],
