@@ -127,6 +127,7 @@ def test_a_family_that_is_only_a_density():
     assert result.model.emission.rate[:, 0] == pytest.approx([0.1, 1], rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_contract_catches_a_wrong_sampler():
     class Wrong(Exponential):
         def draw(self, key, state, given):

@@ -141,6 +141,7 @@ def test_diffuse_start_with_gaps_at_the_start(diffuse, dtype):
         matches_oracle(model, y, oracles.dense(fields, y, diffuse=diffuse), TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 def test_diffuse_state_that_is_never_observed():
     fields = BASE | {"transition": np.eye(2), "emission": np.array([[1.0, 2]])}
     expected = oracles.dense(fields, Y, diffuse=[True, True])
@@ -311,6 +312,7 @@ def test_a_stable_diffuse_state_stays_flat_through_a_long_gap(dtype):
     close([late.log_likelihood, model.log_likelihood(y)], [early.log_likelihood + 40 * np.log(2)] * 2, TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequences", [1, 3], ids=["steady state", "batched"])
 def test_random_scales_on_long_series(sequences):
     for seed in range(4):

@@ -68,6 +68,7 @@ def test_nile_optimum_from_starts_in_the_wrong_units(method, start):
     assert result.converged and variances(result.model) == pytest.approx([15098.52e6, 1469.18e6], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_all_methods_agree_and_auto_needs_few_passes():
     results = [
         fit(LOCAL_LEVEL, NILE, method=method, frozen=FIXED)
@@ -195,6 +196,7 @@ def test_structural_zeros_and_frozen_entries(method):
     )
 
 
+@pytest.mark.slow
 def test_initial_covariance_from_several_sequences_far_from_zero(dtype):
     truth = LDS([1e3, -2e3], np.eye(2), np.eye(2), np.eye(2), np.eye(2), np.eye(2))
     batch = np.stack([truth.sample(seed, 20)[1] for seed in range(8)]).astype(dtype)

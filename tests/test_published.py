@@ -43,6 +43,7 @@ def test_earthquake_optima(table, states, initial, optimum):
     assert result.converged and -result.log_likelihood == pytest.approx(optimum, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_lambda_phage(table):
     y = table("lambda_phage")["base"].astype("category")
     start = HMM([0.5, 0.5], banded(2, stay=0.999), emissions.Categorical([[0.3, 0.2, 0.2, 0.3], [0.2, 0.3, 0.3, 0.2]]))
@@ -62,6 +63,7 @@ def test_blood(table):
     assert result.converged and result.log_likelihood > -83.925770
 
 
+@pytest.mark.slow
 def test_airline(table):
     y = np.log(table("airline")["passengers"])
     result = fit(ARIMA((0, 1, 1), (0, 1, 1, 12)), y)
@@ -116,6 +118,7 @@ def test_elk(table):
     )
 
 
+@pytest.mark.slow
 def test_gps(table):
     track = table("gps_cerknica").query("segment == 1")
     angles = np.radians(track[["lon", "lat"]].to_numpy())
