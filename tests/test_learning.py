@@ -477,3 +477,15 @@ def test_a_fit_relies_only_on_the_zeros_that_it_keeps(form):
         result = fit(start, y, frozen={"transition": (transition == 0) & (form == "frozen")}, max_iter=3)
     assert (np.count_nonzero(result.model.transition) == n - 1) == (form == "frozen")
     close(result.log_likelihood, result.model.log_likelihood(y))
+
+
+@pytest.mark.slow
+def test_em_steps_from_a_sparse_start_share_one_compilation(count_compilations, x64):
+    start = LDS(np.zeros(10), np.eye(10), 0.8 * np.eye(10, k=-1), np.eye(10), np.eye(2, 10), np.eye(2))
+    y, frozen = start.sample(0, 50)[1], {"transition": start.transition == 0}
+    stepped, log_likelihood = em_step(start, y)
+    with count_compilations() as compilations:
+        em_step(stepped, y)
+    assert not compilations
+    sparse = start.replace(transition=jnp.asarray(start.transition))
+    close(jax.jit(lambda C: em_step(sparse.replace(emission=C), y, frozen=frozen)[1])(start.emission), log_likelihood)

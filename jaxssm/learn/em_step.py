@@ -45,11 +45,12 @@ def em_step(
     data = read(y, inputs, lengths, checked.needs)
     precision = Precision.of(data.dtype, data.on_host)
     freedom = freedom_of(model if is_traced(model) else to_numpy(model), frozen, None)
+    pattern = checked.needs.pattern and model._lasting_pattern(freedom)  # so that the next step shares the code
     model = checked.in_precision(precision)
     require_em(model, freedom)
     buckets = make_buckets(data._replace(on_host=precision.on_host), checked.needs)
     gaps = {bucket.gaps for bucket in buckets}
-    known = Route(None, None if None in gaps else any(gaps), parallel, checked.needs.pattern)
+    known = Route(None, None if None in gaps else any(gaps), parallel, pattern)
     with precision.scope():
         args = model, freedom, cast(LogPrior.of(prior, model), precision.dtype), [bucket.batch for bucket in buckets]
     log_likelihood, model = on_best_route(_compile(checked.unchecked, precision), precision, known, *args)

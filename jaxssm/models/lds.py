@@ -112,7 +112,7 @@ class LDS(LinearModel):
         return first_state.fixed_entries(self.initial_mean, self.initial_cov, self.transition.shape[-1])
 
     def _lasting_pattern(self, freedom: Freedom) -> Pattern | None:
-        may_be_nonzero = (self.transition != 0) | freedom.masks.get("transition", False)
+        may_be_nonzero = (np.asarray(self.transition) != 0) | freedom.masks.get("transition", False)
         return Pattern.of(may_be_nonzero) if self.transition.ndim == 2 else None
 
     def _floors(self, floor: Array) -> dict[str, Array]:
