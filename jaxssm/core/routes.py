@@ -72,4 +72,5 @@ def retry(assumed: Route, careful: Callable[..., Result], fast: Callable[..., An
     if assumed.careful is not None:
         return (careful if assumed.careful else fast)(*args)
     result = fast(*args)
-    return lax.cond(anywhere(jnp.isnan(result.log_likelihood)), lambda: careful(*args), lambda: result)
+    log_likelihood = result["log_likelihood"] if isinstance(result, dict) else result.log_likelihood
+    return lax.cond(anywhere(jnp.isnan(log_likelihood)), lambda: careful(*args), lambda: result)

@@ -14,10 +14,9 @@ from jax import Array
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, tidy
 from jaxssm.core.loops import fold, scan, scan_and_finish
-from jaxssm.kalman import forward
-from jaxssm.kalman.forward import CovarianceUpdate, MeanUpdate
+from jaxssm.kalman import coupled, forward
 from jaxssm.kalman.segments import Passes, Structure
-from jaxssm.kalman.steps import retrace_cov, retrace_mean, retrace_shrinkage, widen
+from jaxssm.kalman.steps import CovarianceUpdate, MeanUpdate, retrace_cov, retrace_mean, retrace_shrinkage, widen
 from jaxssm.kalman.tabulated import scan_means
 
 MOMENTS = frozenset({"mean", "unknown", "cov", "cross_cov"})
@@ -42,13 +41,17 @@ def backward_passes(
         return outer_sum(a, b)[None] if name in fixed else einsum("tic...,tjc...->tij...", a, b)
 
     def covariance_step(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, Any]:
-        (transition, _, groups, _), (gain, *_) = x
+        (transition, _, groups, _, coupling), (gain, *_) = x
+        if coupling is not None:
+            return coupled.retrace_cov(following, x)
         information = once(transition.transposed().sandwich(following)[1])
         previous, spread = fold(retrace_cov, information, (groups.design, gain), reverse=True)
         return previous, (following, information, spread)
 
     def covariance_results(x: tuple[Structure, CovarianceUpdate], passed: Any) -> dict[str, Array]:
-        (_, _, groups, continues), (gain, filtered, moved, predicted) = x
+        (_, _, groups, continues, coupling), (gain, filtered, moved, predicted) = x
+        if coupling is not None:
+            return {name: value for name, value in coupled.covariance_results(x, passed).items() if name in kept}
         following, information, spread = passed
         pulled = matmul(following, moved)
         found = {
@@ -64,7 +67,9 @@ def backward_passes(
         return {name: found[name] for name in kept & found.keys()}
 
     def mean_step(following: Array, x: Any) -> tuple[Array, Any]:
-        ((transition, _, groups, _), gain, filtered_cov), (innovation, filtered_mean) = x
+        ((transition, _, groups, _, coupling), gain, filtered_cov), (innovation, filtered_mean) = x
+        if coupling is not None:
+            return coupled.retrace_mean(following, x)
         r = transition.transposed_times(following)
         previous, u = fold(retrace_mean, r, (groups.design, gain, innovation), reverse=True)
         return previous, (following, u, widen(filtered_mean, r.shape[1]) + inner(filtered_cov, r))
@@ -79,7 +84,7 @@ def backward_passes(
                 covariance_step, covariance_results, information, (structure, updates), reverse=True
             )
         totals = {name: total(name, terms) for name, terms in found.items()}
-        return information, ((structure, updates.gain, updates.filtered), totals)
+        return information, ((structure, updates.gain, updates.cov), totals)
 
     def means(r: Array, inputs: Any, from_covariances: Any, constant: Array | None) -> tuple[Array, Any]:
         (data, updates), (coefficients, found) = inputs, from_covariances
@@ -113,6 +118,7 @@ def backward_passes(
             "transition_offset": lambda: total("transition_offset", r[:, :, 0]),
             "emission": lambda: outer("emission", u, mean) - _ungroup(found["emission"]),
             "emission_cov": noise_score,
+            "coupling": lambda: outer("coupling", u, r) + found["coupling"],
             "y": lambda: -u[:, :, 0],
         }
         chosen = {name: results[name]() for name in wanted & results.keys()}

@@ -18,14 +18,24 @@ MOST_STATES = 6 if FUSES_LOOPS else 8  # more fill the vector units alone
 SAMPLES, FEWEST_CHANGES = 512, 4  # fewer changes than this leave long steady stretches, which are quicker still
 
 
-def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-    """`inference.infer`, in chunks where that suits."""
-    sequential = partial(inference.infer, plan, wanted, system)
-    varying = [field for field in system.covariance_inputs[1:-1] if len(field) > 1]  # all but the prior and the length
-    chunk = relaxation.chunk_length(plan.parallel, len(system.y))
-    if not (chunk and varying) or plan.careful or system.lanes or len(system.initial_cov) > MOST_STATES:
-        return sequential()
-    return relaxation.attempt(_changes_often(varying), partial(_in_chunks, plan, wanted, chunk, system), sequential)
+def length(plan: Plan, system: System) -> int | None:
+    """The steps in a chunk, if chunks apply."""
+    if plan.careful or system.lanes or len(system.initial_cov) > MOST_STATES or not _varying(system):
+        return None
+    return relaxation.chunk_length(plan.parallel, len(system.y))
+
+
+def infer(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -> dict[str, Any]:
+    """`inference.infer`, in chunks of so many steps unless the covariances settle or the chunks do not agree."""
+    in_chunks, sequential = (
+        partial(_in_chunks, plan, wanted, chunk, system),
+        partial(inference.infer, plan, wanted, system),
+    )
+    return relaxation.attempt(_changes_often(_varying(system)), in_chunks, sequential)
+
+
+def _varying(system: System) -> list[Array]:
+    return [field for field in system.covariance_inputs[1:-1] if len(field) > 1]  # all but the prior and the length
 
 
 def _changes_often(fields: list[Array]) -> Array:

@@ -1,7 +1,7 @@
 """The Kalman filter (Bishop 13.88 to 13.92)."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,24 +9,15 @@ from jax import Array
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import LOG_2PI, diagonal, reduce_axis, root, tidy
 from jaxssm.core.loops import fold, scan
+from jaxssm.kalman import coupled
 from jaxssm.kalman.segments import Passes, Structure
-from jaxssm.kalman.steps import Gain, condition_cov, condition_mean, widen
+from jaxssm.kalman.steps import CovarianceUpdate, Gain, MeanUpdate, condition_cov, condition_mean, widen
 from jaxssm.kalman.tabulated import scan_means
 
 
-class CovarianceUpdate(NamedTuple):
-    gain: Gain
-    filtered: Array  # V
-    moved: Array  # A V
-    following: Array  # A V Aᵀ + Γ
-
-
-class MeanUpdate(NamedTuple):
-    innovation: Array
-    filtered: Array
-
-
 def covariance_step(careful: bool, predicted: Array, x: Structure) -> tuple[Array, CovarianceUpdate]:
+    if x.coupling is not None:
+        return coupled.covariance_step(predicted, x)
     condition = partial(condition_cov, careful_about=diagonal(predicted) if careful else None)
     filtered, gain = fold(condition, predicted, x.groups)
     moved, spread = x.transition.sandwich(filtered)
@@ -35,7 +26,9 @@ def covariance_step(careful: bool, predicted: Array, x: Structure) -> tuple[Arra
 
 
 def mean_step(predicted: Array, x: tuple[tuple[Structure, Gain], Any]) -> tuple[Array, MeanUpdate]:
-    ((transition, _, groups, continues), gain), (offset, y) = x
+    ((transition, _, groups, continues, coupling), gain), (offset, y) = x
+    if coupling is not None:
+        return coupled.mean_step(predicted, x)
     filtered, innovation = fold(condition_mean, predicted, (groups.design, gain, y))
     following = jnp.where(continues, transition.times(filtered) + widen(offset, filtered.shape[1]), 0)
     return following, MeanUpdate(innovation, filtered)
@@ -55,12 +48,12 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
 
     def keep_covariances(predicted: Array, x: Structure) -> tuple[Array, Any]:
         following, update = covariance_step(careful, predicted, x)
-        kept = keep(cov_updates=update, predicted_cov=predicted, filtered_cov=tidy(update.filtered))
+        kept = keep(cov_updates=update, predicted_cov=predicted, filtered_cov=tidy(update.cov))
         return following, (update.gain, kept)
 
     def keep_means(predicted: Array, x: Any) -> tuple[Array, Any]:
         following, update = mean_step(predicted, x)
-        kept = keep(mean_updates=update, predicted_mean=predicted, filtered_mean=update.filtered)
+        kept = keep(mean_updates=update, predicted_mean=predicted, filtered_mean=update.mean)
         return following, (update.innovation, kept)
 
     def covariances(start: Array, structure: Structure) -> tuple[Array, Any]:

@@ -47,7 +47,9 @@ def _forward(plan: Plan, system: System, cut: Segments, wanted: set[str]) -> dic
         return parallel.forward(passes, cov, mean, inputs)
     scale = linalg.diagonal(system.initial_cov) if system.wide is None else system.wide.scale
     noiseless = (jax.vmap(linalg.diagonal)(system.transition_cov) == 0).all(0)
-    return segments.run(plan, passes._replace(scale=jnp.where(noiseless, scale, 0)), cov, mean, inputs)[2]
+    cancelled = 0 if system.coupling is None else linalg.diagonal(system.transition_cov[0])
+    passes = passes._replace(scale=jnp.where(noiseless, scale, 0), cancelled=cancelled)
+    return segments.run(plan, passes, cov, mean, inputs)[2]
 
 
 def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
@@ -103,7 +105,7 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
 
 
 def _backward(plan: Plan, system: System, inputs: Any, wanted: frozenset[str], integrate: Any) -> dict[str, Any]:
-    fixed = frozenset(name for name in STEP_FIELDS if len(getattr(system, name)) == 1)
+    fixed = frozenset(name for name in STEP_FIELDS if len(getattr(system, name)) == 1) | {"coupling"}
     passes = backward_passes(plan.careful, wanted, fixed, integrate)
     size, dtype = len(system.initial_cov), system.y.dtype
     information = jnp.zeros((size, size, *system.covariance_lanes), dtype)

@@ -11,8 +11,8 @@ from jaxssm.core.derivatives import differentiate_as, with_score
 from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
-from jaxssm.core.routes import Route, choose, route
-from jaxssm.kalman import chunks, conditioning, inference, information
+from jaxssm.core.routes import Route, choose, retry, route
+from jaxssm.kalman import chunks, conditioning, inference, information, leaps
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
@@ -53,7 +53,7 @@ def _mark_gaps(system: System) -> System:
 
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
     may_be_flat, collapse = system.may_be_flat, information.applies(system)
-    assumed = assumed._replace(careful=True) if may_be_flat else assumed
+    requested, assumed = assumed, assumed._replace(careful=True) if may_be_flat else assumed
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
         system = conditioning.split_prior(system) if plan.careful else system
@@ -62,14 +62,20 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
         look = assumed.gaps is None and (assumed.careful or not plan.careful)
         often_equal = ("seen", "length", "emission") if look else ()
-        return vectorize(partial(chunks.infer, plan, wanted), _lane_width, often_equal)(system)
+        # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
+        leap_route = requested if may_be_flat else Route(careful=plan.careful)
+        return vectorize(partial(_through_time, leap_route, plan, wanted), _lane_width, often_equal)(system)
 
     def routed(shortcuts: bool, system: System) -> dict[str, Any]:
         careful, fast = (
             partial(kernel, Plan(flag, shortcuts, assumed.parallel, may_be_flat)) for flag in (True, False)
         )
         if not (collapse and shortcuts):
-            return choose(assumed, conditioning.needs_care, partial(careful, wanted), partial(fast, wanted), system)
+            careful, fast = partial(careful, wanted), partial(fast, wanted)
+            if shortcuts and leaps.length(Plan(parallel=assumed.parallel), wanted, system):
+                hopeful = partial(choose, Route(careful=False), conditioning.needs_care, careful, fast)
+                return retry(assumed, careful, hopeful, system)
+            return choose(assumed, conditioning.needs_care, careful, fast, system)
         blocked = partial(information.is_blocked, wanted)
         return choose(
             assumed,
@@ -82,6 +88,16 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         )
 
     return differentiate_as(partial(routed, False), partial(routed, True))(system)
+
+
+def _through_time(leap_route: Route, plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
+    """In chunks, in leaps or step by step."""
+    if chunk := chunks.length(plan, system):
+        return chunks.infer(plan, wanted, chunk, system)
+    stepwise = partial(inference.infer, plan, wanted)
+    if leap := leaps.length(plan, wanted, system):
+        return retry(leap_route, stepwise, partial(leaps.infer, plan, wanted, leap), system)
+    return stepwise(system)
 
 
 def _lane_width(batch: System) -> int:

@@ -38,6 +38,7 @@ class Structure(NamedTuple):
     transition_cov: Array
     groups: Group
     continues: Array  # whether a next step exists; if not the belief is zeroed, so that padding cannot overflow
+    coupling: Any = None
 
 
 class Segments(NamedTuple):
@@ -54,6 +55,7 @@ class Passes(NamedTuple):
     covariances: Callable[[Array, Any], tuple[Array, Any]]
     means: Callable[[Array, Any, Any, Array | None], tuple[Array, Any]]
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
+    cancelled: Any = 0  # variance that a step adds and takes away again, and whose rounding stays
 
     def is_settled(self, start: Array, end: Array) -> Array:
         spread = self._spread(start)
@@ -72,7 +74,7 @@ class Passes(NamedTuple):
         return self.is_settled(cov, old[0]) & jnp.all(jnp.abs(mean - old[1])[:, 0] <= rounding + share * spread)
 
     def _spread(self, cov: Array) -> Array:
-        variance = jnp.abs(linalg.diagonal(cov))
+        variance = jnp.abs(linalg.diagonal(cov)) + self.cancelled
         return jnp.sqrt(jnp.where(variance <= _rounding(cov) * self.scale, self.scale, variance))
 
     def __call__(
@@ -108,12 +110,14 @@ def cut(plan: Plan, system: System) -> Segments:
     seen, y = system.observed
     groups = Group(grouped(system.emission), noise, grouped(seen))
     transition = Square(system.transition, system.pattern if plan.shortcuts else None)
-    structure = Structure(transition, system.transition_cov, groups, loops.before(system.length - 1, steps))
+    continues = loops.before(system.length - 1, steps)
+    structure = Structure(transition, system.transition_cov, groups, continues, system.coupling)
 
     largest = max(states, channels) * max(
         states * math.prod(cov_lanes), math.prod(system.lanes) * (1 + plan.careful * states)
     )
-    length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, 16), 256))
+    shortest, longest = (16, 256) if system.coupling is None else (4, 32)  # a leap is several steps
+    length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, shortest), longest))
     segments = Segments(structure, system.transition_offset[:, :, None], grouped(y[:, :, None]))
     return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT // 2 if plan.chunked else length))
 

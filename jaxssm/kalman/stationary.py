@@ -15,7 +15,7 @@ MOST_DOUBLINGS = 64
 def gramian(transition: Array, noise: Array, terms: int) -> Array:
     """The sum of at least `terms` terms."""
     doublings = (terms - 1).bit_length()
-    return lax.fori_loop(0, doublings, lambda _, state: _double(*state), (transition, noise), unroll=not on_cpu())[1]
+    return lax.fori_loop(0, doublings, lambda _, state: double(*state), (transition, noise), unroll=not on_cpu())[1]
 
 
 def stationary_cov(transition: Array, noise: Array) -> Array:
@@ -26,7 +26,7 @@ def stationary_cov(transition: Array, noise: Array) -> Array:
             # Waiting for underflow takes a few more doublings than waiting for rounding, and ignores units.
             return (state[0] < MOST_DOUBLINGS) & (jnp.abs(state[1]).max() > 0)
 
-        _, power, total = lax.while_loop(unfinished, lambda s: (s[0] + 1, *_double(*s[1:])), (0, matrix, right_side))
+        _, power, total = lax.while_loop(unfinished, lambda s: (s[0] + 1, *double(*s[1:])), (0, matrix, right_side))
         return total * jnp.where(jnp.all(power == 0), 1, jnp.nan)
 
     def residual(cov: Array) -> Array:
@@ -37,5 +37,5 @@ def stationary_cov(transition: Array, noise: Array) -> Array:
     )
 
 
-def _double(power: Array, total: Array) -> tuple[Array, Array]:
+def double(power: Array, total: Array) -> tuple[Array, Array]:
     return matmul(power, power), total + matmul(matmul(power, total), power.T)

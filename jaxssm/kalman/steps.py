@@ -44,6 +44,18 @@ class Gain(NamedTuple):
         return a if self.whitener is None else inner(self.whitener, a)
 
 
+class CovarianceUpdate(NamedTuple):
+    gain: Gain
+    cov: Array  # V; with coupled noises, P
+    moved: Any = None  # A V
+    following: Any = None  # A V Aᵀ + Γ
+
+
+class MeanUpdate(NamedTuple):
+    innovation: Array
+    mean: Array  # filtered; with coupled noises, predicted
+
+
 def condition_cov(cov: Array, group: Group, careful_about: Array | None = None) -> tuple[Array, Gain]:
     """V = (I − K C) P.
 

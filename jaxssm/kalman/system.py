@@ -45,6 +45,7 @@ class System(NamedTuple):
     diffuse: Any = None  # (n,), boolean: the states with a flat prior
     wide: Any = None  # a WidePart to add to the first state
     pattern: Any = None  # the Pattern of the transition, if its zeros are known
+    coupling: Any = None  # (1, m, n): the covariance of the observation's noise with the state's; set by `leaps`
     seen: Any = None  # (S, m), boolean; set by the kernels
 
     @property
