@@ -182,6 +182,17 @@ def test_lds_forecast_is_the_prediction_through_a_gap():
     )
 
 
+@pytest.mark.slow
+def test_lds_forecasts_start_from_each_sequence_s_own_last_step():
+    rng = np.random.default_rng(5)
+    fields, y, lengths = random_fields(rng, 3, 2), with_gaps(rng, rng.normal(size=(3, 700, 2))), [700, 523, 431]
+    forecast = make_lds(fields).forecast(y, 1, lengths=lengths)
+    for row, length in enumerate(lengths):
+        expected = oracles.kalman(fields, np.vstack([y[row, :length], [np.nan, np.nan]]))
+        close(forecast.state_mean[row], expected.mean[-1:])
+        close(forecast.state_cov[row], expected.cov[-1:])
+
+
 def test_hmm_forecast_has_the_mixture_s_mean_and_quantiles():
     model = gaussian_hmm(np.random.default_rng(6))
     sequences = [model.sample(0, 9)[1], model.sample(0, 9)[1][:4]]

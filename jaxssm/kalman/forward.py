@@ -39,12 +39,18 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
 
     - for the smoother, `cov_updates` and `mean_updates`, or the `start_cov` and `start_mean` to find them again
     - `predicted_mean`, `predicted_cov`, `filtered_mean` and `filtered_cov`
+    - with `last_only`, the last two have one row: that of the sequence's last step, or 0 if it is in another segment
     - `log_likelihood`, which is the sum of the `log_normalizers`
     - these, or else their two parts: `log_scale`, less half the squares of `standardized`
     """
 
     def keep(**results: Any) -> dict[str, Any]:
         return {name: value for name, value in results.items() if name in wanted}
+
+    def last_only(structure: Structure, kept: dict[str, Any]) -> dict[str, Any]:
+        if "last_only" not in wanted:
+            return kept
+        return {name: jnp.where(structure.continues[:, None, None], 0, a).sum(0)[None] for name, a in kept.items()}
 
     def keep_covariances(predicted: Array, x: Structure) -> tuple[Array, Any]:
         following, update = covariance_step(careful, predicted, x)
@@ -60,7 +66,8 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
         end, (gain, kept) = scan(keep_covariances, start, structure)
         informative = gain.precision != 0
         log_scale = 0.5 * jnp.where(informative, jnp.log(jnp.where(informative, gain.precision, 1)) - LOG_2PI, 0)
-        return end, ((structure, gain), _over_channels(log_scale), kept | keep(start_cov=start))
+        kept = last_only(structure, kept) | keep(start_cov=start)
+        return end, ((structure, gain), _over_channels(log_scale), kept)
 
     def means(start: Array, data: tuple[Array, Array], found: Any, constant: Array | None) -> tuple[Array, Any]:
         (structure, gain), log_scale, kept_covs = found
@@ -76,7 +83,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
             log_scale=log_scale,
             standardized=root(gain.precision)[:, :, :, None] * innovation,
         )
-        return end, results | kept_covs | kept_means
+        return end, results | kept_covs | last_only(structure, kept_means)
 
     return Passes(covariances, means)
 

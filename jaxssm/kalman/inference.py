@@ -57,21 +57,28 @@ def _filter(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
         stage for stage in ("predicted", "filtered") if stage in wanted or (stage == "filtered" and "final" in wanted)
     ]
     kept = {f"{stage}_{moment}" for stage in stages for moment in ("mean", "cov")} | {"log_normalizers"}
-    trace = join(_forward(plan, system, segments.cut(plan, system), kept), len(system.y))
+    last_only = wanted == {"final"} and len(system.y) > 1
+    kept |= {"last_only"} if last_only else set()
+    trace, length = join(_forward(plan, system, segments.cut(plan, system), kept), len(system.y)), system.length
+    if last_only:
+        trace, length = _as_one_step(trace), jnp.ones_like(length)
     if system.wide is not None:
-        integrate = integration.over_last_step if wanted == {"final"} and len(system.y) > 1 else integration.over_filter
-        found = _in_each_lane(
-            system, partial(integrate, integration.resolver(system)), trace, system.wide, system.length
-        )
+        integrate = partial(integration.over_filter, integration.resolver(system))
+        found = _in_each_lane(system, integrate, trace, system.wide, length)
         found |= {} if plan.flat else {stage: found[stage]._replace(unknown=None) for stage in stages}
     else:
         found = {stage: Moments(trace[f"{stage}_mean"][:, :, 0], trace[f"{stage}_cov"]) for stage in stages}
         found["log_normalizers"] = trace["log_normalizers"]
     if "final" in wanted and system.wide is None:
-        mean, cov = _in_each_lane(system, integration.last_step, found["filtered"][:2], system.length)
+        mean, cov = _in_each_lane(system, integration.last_step, found["filtered"][:2], length)
         zero = jnp.zeros_like(mean)
         found["final"] = Belief(mean, cov, WidePart(jnp.zeros_like(cov), zero + 1, zero > 0, zero + 1))
     return found | {"log_likelihood": found["log_normalizers"].sum(0)}
+
+
+def _as_one_step(trace: dict[str, Any]) -> dict[str, Any]:
+    """As if one step had made all the observations."""
+    return {name: (rows if name == "standardized" else rows.sum(0))[None] for name, rows in trace.items()}
 
 
 def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:

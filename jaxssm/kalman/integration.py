@@ -40,15 +40,6 @@ def over_filter(resolve: Callable[..., Any], trace: dict[str, Array], prior: Wid
     return found
 
 
-def over_last_step(
-    resolve: Callable[..., Any], trace: dict[str, Array], prior: WidePart, length: Array
-) -> dict[str, Any]:
-    """As if all the steps were one."""
-    last = last_step({name: trace[name] for name in ("filtered_mean", "filtered_cov")}, length)
-    one = last | {"standardized": trace["standardized"], "log_scale": trace["log_scale"].sum()}
-    return over_filter(resolve, {name: value[None] for name, value in one.items()}, prior, jnp.ones_like(length))
-
-
 def mix(mixing: Array, columns: Array) -> Array:
     """Columns for (1, δ) as columns for (1, ε)."""
     return einsum("rc...,cd...->rd...", columns.reshape(-1, *mixing.shape[1:]), mixing).reshape(columns.shape)
