@@ -19,7 +19,7 @@ from jaxssm.kalman.stationary import double
 from jaxssm.kalman.system import System
 
 LENGTHS = 16, 8, 4, 2  # longer leaps gain little, and lose more digits to a trend
-FEWEST_STATES, FEWEST_STEPS = 5, 64
+STATES_PER_CHANNEL, FEWEST_STEPS = 4, 64
 LEAST_WORK = 2**15  # steps × states², that are worth the compilation
 
 FIELDS = frozenset({*inference.STEP_FIELDS, "y"})
@@ -31,10 +31,10 @@ def length(plan: Plan, wanted: frozenset[str], system: System) -> int | None:
     (steps, channels), states = system.y.shape[:2], len(system.initial_cov)
     matrices = system.transition, system.transition_cov, system.emission, system.emission_cov
     applies = wanted <= FIELDS | {"initial_mean", "initial_cov"} and all(len(matrix) == 1 for matrix in matrices)
-    pays = on_cpu() and states >= FEWEST_STATES and steps >= max(FEWEST_STEPS, LEAST_WORK // states**2)
-    if not (applies and pays) or plan.parallel or system.lanes:
+    pays = states > STATES_PER_CHANNEL * channels and steps >= max(FEWEST_STEPS, LEAST_WORK // states**2)
+    if not (on_cpu() and applies and pays) or plan.parallel or system.lanes:
         return None
-    return next((length for length in LENGTHS if length * channels <= 0.8 * states), None)
+    return next(length for length in LENGTHS if length * channels <= 0.8 * states)
 
 
 def infer(plan: Plan, wanted: frozenset[str], steps: int, system: System) -> dict[str, Any]:
