@@ -19,7 +19,8 @@ from jaxssm.kalman.stationary import double
 from jaxssm.kalman.system import System
 
 LENGTHS = 16, 8, 4, 2  # longer leaps gain little, and lose more digits to a trend
-STATES_PER_CHANNEL, FEWEST_STEPS = 4, 64
+STATES_PER_CHANNEL = 4  # with no more than this, the channels cost as much as the move
+FEWEST_STEPS = 64  # that repay the making of a leap's matrices
 LEAST_WORK = 2**15  # steps × states², that are worth the compilation
 
 FIELDS = frozenset({*inference.STEP_FIELDS, "y"})
@@ -46,7 +47,8 @@ def infer(plan: Plan, wanted: frozenset[str], steps: int, system: System) -> dic
     seen = loops.split(seen, steps).reshape(fields["y"].shape)
     leaping = system._replace(**fields, seen=seen, length=-(-system.length // steps), pattern=None)
 
-    moved = FIELDS | NOISES if moving.keys() - NOISES else NOISES if moving else frozenset()
+    # Variances, which are often all that a fit learns, move only the noises of a leap.
+    moved = (NOISES if moving.keys() <= NOISES else NOISES | FIELDS) if moving else frozenset()
     found = inference.infer(plan, wanted - FIELDS | moved, leaping)
     found |= pull_back({name: found[name] if name in moved else jnp.zeros_like(fields[name]) for name in fields})[0]
     # A channel that no noise reaches may be known exactly, and only single steps tell its variance from rounding.
