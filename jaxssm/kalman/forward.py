@@ -47,7 +47,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
     def keep(**results: Any) -> dict[str, Any]:
         return {name: value for name, value in results.items() if name in wanted}
 
-    def last_only(structure: Structure, kept: dict[str, Any]) -> dict[str, Any]:
+    def wanted_rows(structure: Structure, kept: dict[str, Any]) -> dict[str, Any]:
         if "last_only" not in wanted:
             return kept
         return {name: jnp.where(structure.continues[:, None, None], 0, a).sum(0)[None] for name, a in kept.items()}
@@ -66,7 +66,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
         end, (gain, kept) = scan(keep_covariances, start, structure)
         informative = gain.precision != 0
         log_scale = 0.5 * jnp.where(informative, jnp.log(jnp.where(informative, gain.precision, 1)) - LOG_2PI, 0)
-        kept = last_only(structure, kept) | keep(start_cov=start)
+        kept = wanted_rows(structure, kept) | keep(start_cov=start)
         return end, ((structure, gain), _over_channels(log_scale), kept)
 
     def means(start: Array, data: tuple[Array, Array], found: Any, constant: Array | None) -> tuple[Array, Any]:
@@ -83,7 +83,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
             log_scale=log_scale,
             standardized=root(gain.precision)[:, :, :, None] * innovation,
         )
-        return end, results | kept_covs | last_only(structure, kept_means)
+        return end, results | kept_covs | wanted_rows(structure, kept_means)
 
     return Passes(covariances, means)
 
