@@ -89,6 +89,11 @@ def lane_shape(arrays: Any, rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(leaf.shape[leaf.ndim - rank :] for leaf in jax.tree.leaves(arrays)))
 
 
+def shared(a: Array, shape: tuple[int, ...]) -> Array:
+    """One lane for all, if the shape has one. The caller knows that they are the same."""
+    return a[tuple(map(slice, shape))]
+
+
 def batch_size(batch: Any) -> int:
     return max(len(leaf) for leaf in jax.tree.leaves(batch))
 

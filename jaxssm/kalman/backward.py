@@ -15,7 +15,7 @@ from jaxssm.core.hints import once
 from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, tidy
 from jaxssm.core.loops import fold, scan, scan_and_finish
 from jaxssm.kalman import coupled, forward
-from jaxssm.kalman.segments import Passes, Structure
+from jaxssm.kalman.segments import Passes, Structure, ungroup
 from jaxssm.kalman.steps import CovarianceUpdate, MeanUpdate, retrace_cov, retrace_mean, retrace_shrinkage, widen
 from jaxssm.kalman.tabulated import scan_means
 
@@ -92,7 +92,7 @@ def backward_passes(
         if not isinstance(updates, MeanUpdate):
             updates = scan(forward.mean_step, updates, ((structure, gain), data))[1]
         first, (r, grouped_u, mean) = scan_means(mean_step, r, coefficients, updates, constant, reverse=True)
-        u = _ungroup(grouped_u)
+        u = ungroup(grouped_u)
 
         @cache
         def moments() -> dict[str, Any]:
@@ -108,15 +108,15 @@ def backward_passes(
 
         def noise_score() -> Array:
             if u.shape[1] == grouped_u.shape[2]:
-                return 0.5 * (outer("emission_cov", u, u) - _ungroup(found["emission_cov"]))
-            return 0.5 * (total("emission_cov", (u**2).sum(2, keepdims=True)) - _ungroup(found["emission_cov"]))
+                return 0.5 * (outer("emission_cov", u, u) - ungroup(found["emission_cov"]))
+            return 0.5 * (total("emission_cov", (u**2).sum(2, keepdims=True)) - ungroup(found["emission_cov"]))
 
         results: dict[str, Callable[[], Any]] = {
             "cov_sums": cov_sums,
             "transition": lambda: outer("transition", r, mean) - found["transition"],
             "transition_cov": lambda: 0.5 * (outer("transition_cov", r, r) - found["transition_cov"]),
             "transition_offset": lambda: total("transition_offset", r[:, :, 0]),
-            "emission": lambda: outer("emission", u, mean) - _ungroup(found["emission"]),
+            "emission": lambda: outer("emission", u, mean) - ungroup(found["emission"]),
             "emission_cov": noise_score,
             "coupling": lambda: outer("coupling", u, r) + found["coupling"],
             "y": lambda: -u[:, :, 0],
@@ -125,7 +125,3 @@ def backward_passes(
         return first, chosen | {name: moments()[name] for name in wanted & MOMENTS}
 
     return Passes(covariances, means)
-
-
-def _ungroup(a: Array) -> Array:
-    return jnp.reshape(a, (len(a), -1, *a.shape[3:]))

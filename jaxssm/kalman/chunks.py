@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxssm.core import relaxation
 from jaxssm.core.hints import FUSES_LOOPS
-from jaxssm.kalman import inference
+from jaxssm.kalman import filtering, inference
 from jaxssm.kalman.inference import STEP_FIELDS
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import System
@@ -52,7 +52,7 @@ def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -
         **relaxation.as_chunks({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
     )
     # A backward pass that failed shows in the score of the first state.
-    goes_back = bool(wanted) and not wanted & inference.FILTER_RESULTS
+    goes_back = bool(wanted) and not wanted & filtering.RESULTS
     found = inference.infer(plan._replace(chunked=True), wanted | ({"initial_mean"} if goes_back else set()), batch)
 
     def joined(name: str, value: Any) -> Any:

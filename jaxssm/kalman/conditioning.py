@@ -32,9 +32,12 @@ def has_noise_above(system: System, share: float) -> Array:
 
 
 def has_wide_prior(system: System, steps: int) -> Array:
+    return is_wide(system.initial_cov, _posterior_variance(system, steps))
+
+
+def is_wide(cov: Array, posterior_variance: Array) -> Array:
     """The plain smoother's error grows with the square of the ratio of prior to posterior variance."""
-    limit = float(jnp.finfo(system.y.dtype).eps) ** -0.2
-    return jnp.any(diagonal(system.initial_cov) > limit * _posterior_variance(system, steps))
+    return jnp.any(diagonal(cov) > float(jnp.finfo(cov.dtype).eps) ** -0.2 * posterior_variance)
 
 
 def split_prior(system: System) -> System:
@@ -52,7 +55,7 @@ def split_prior(system: System) -> System:
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
 
     basis, variance, _ = ldl(fixed.initial_cov)
-    sliver = float(jnp.finfo(scale.dtype).eps) ** 0.4 * column_scale(basis, scale)
+    sliver = float(jnp.finfo(scale.dtype).eps) ** 0.4 / column_size(basis, scale)
     moved = variance > 2 * sliver
     narrow = symmetrize(dot(basis * jnp.where(moved | flat, sliver, variance), basis.T))
     precision = jnp.where(moved, reciprocal(variance - sliver, moved), 1)
@@ -60,10 +63,9 @@ def split_prior(system: System) -> System:
     return system._replace(initial_cov=narrow + (system.initial_cov - fixed.initial_cov), wide=wide)
 
 
-def column_scale(basis: Array, scale: Array) -> Array:
-    """The variance at which each column of the basis moves the state by about its scale."""
-    size = (basis**2 / scale[:, None]).sum(0)
-    return reciprocal(size, size > 0)
+def column_size(basis: Array, scale: Array) -> Array:
+    """The squared length of each column, with each state measured against its scale."""
+    return (basis**2 / scale[:, None]).sum(0)
 
 
 def _signal(emission: Array, cov: Array) -> Array:

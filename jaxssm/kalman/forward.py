@@ -7,12 +7,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import LOG_2PI, diagonal, reduce_axis, root, tidy
-from jaxssm.core.loops import fold, scan
+from jaxssm.core.linalg import LOG_2PI, diagonal, identity, matmul, reduce_axis, root, sandwich, tidy
+from jaxssm.core.loops import fold, join, scan
 from jaxssm.kalman import coupled
 from jaxssm.kalman.segments import Passes, Structure
-from jaxssm.kalman.steps import CovarianceUpdate, Gain, MeanUpdate, condition_cov, condition_mean, widen
+from jaxssm.kalman.steps import (
+    CovarianceUpdate,
+    Gain,
+    MeanUpdate,
+    condition_cov,
+    condition_mean,
+    retrace_shrinkage,
+    widen,
+)
 from jaxssm.kalman.tabulated import scan_means
+
+INNOVATIONS = frozenset({"signal_mean", "signal_cov", "gain", "standardized"})
 
 
 def covariance_step(careful: bool, predicted: Array, x: Structure) -> tuple[Array, CovarianceUpdate]:
@@ -40,6 +50,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
     - for the smoother, `cov_updates` and `mean_updates`, or the `start_cov` and `start_mean` to find them again
     - `predicted_mean`, `predicted_cov`, `filtered_mean` and `filtered_cov`
     - with `last_only`, the last two have one row: that of the sequence's last step, or 0 if it is in another segment
+    - `signal_mean` and `signal_cov`, the predicted moments of C z, and the `gain` Kᵀ
     - `log_likelihood`, which is the sum of the `log_normalizers`
     - these, or else their two parts: `log_scale`, less half the squares of `standardized`
     """
@@ -55,11 +66,18 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
     def keep_covariances(predicted: Array, x: Structure) -> tuple[Array, Any]:
         following, update = covariance_step(careful, predicted, x)
         kept = keep(cov_updates=update, predicted_cov=predicted, filtered_cov=tidy(update.cov))
+        if "signal_cov" in wanted:
+            kept["signal_cov"] = tidy(sandwich(join(x.groups.design), predicted))
+        if "gain" in wanted:
+            unit = jnp.broadcast_to(identity(len(predicted), predicted), predicted.shape)
+            kept["gain"] = fold(retrace_shrinkage, unit, (x.groups.design, update.gain), reverse=True)[1]
         return following, (update.gain, kept)
 
     def keep_means(predicted: Array, x: Any) -> tuple[Array, Any]:
         following, update = mean_step(predicted, x)
         kept = keep(mean_updates=update, predicted_mean=predicted, filtered_mean=update.mean)
+        if "signal_mean" in wanted:
+            kept["signal_mean"] = matmul(join(x[0][0].groups.design), predicted)
         return following, (update.innovation, kept)
 
     def covariances(start: Array, structure: Structure) -> tuple[Array, Any]:

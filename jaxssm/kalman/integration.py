@@ -1,43 +1,77 @@
-"""From the augmented filter's columns to moments: integrate over the posterior of a wide prior's δ."""
+"""From the augmented filter's columns to moments: integrate over the posterior of a wide prior's δ.
 
-from collections.abc import Callable
-from typing import Any
+These functions are written without lanes.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.linalg import dot, einsum
+from jaxssm.core.loops import each_row
 from jaxssm.kalman import wide
-from jaxssm.kalman.system import Belief, System, WidePart
+from jaxssm.kalman.forward import INNOVATIONS, forward_passes
+from jaxssm.kalman.segments import Segments
+from jaxssm.kalman.system import Belief, Moments, WidePart
 
 
-def resolver(system: System) -> Callable[[Array, WidePart], wide.Resolved]:
-    """Only at a diffuse start is each column of the wide part one state's own."""
-    return (
-        wide.resolve
-        if system.diffuse is None
-        else lambda rows, prior: wide.resolve(rows, wide.as_observed(prior, rows))
-    )
+class Integrated(NamedTuple):
+    results: dict[str, Array]  # as the plain filter keeps them, and where each stage's states are unknown
+    final: Belief | None
+    resolved: wide.Resolved
 
 
-def over_filter(resolve: Callable[..., Any], trace: dict[str, Array], prior: WidePart, length: Array) -> dict[str, Any]:
+def needed_for(wanted: frozenset[str]) -> frozenset[str]:
+    """What the augmented filter must keep for `over_filter`."""
+    predicted = {"predicted_mean", "predicted_cov"} if wanted & INNOVATIONS else set()
+    return wanted - INNOVATIONS - {"log_normalizers"} | predicted | {"log_scale", "standardized"}
+
+
+def over_filter(
+    wanted: frozenset[str],
+    trace: dict[str, Array],
+    prior: WidePart,
+    factor: wide.Factor,
+    steps: Segments,
+    length: Array,
+) -> Integrated:
     """At each step, integrate over the posterior that the steps so far give the wide part."""
     rows = trace["standardized"].reshape(len(trace["log_scale"]), -1, len(prior.flat) + 1)
-    mixing, flat, log_weight = resolve(jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior)
-    found: dict[str, Any] = {"log_normalizers": trace["log_scale"] + log_weight[1:]}
-    for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None))):
-        if f"{stage}_mean" in trace:
-            columns = dot(trace[f"{stage}_mean"], mixing[known])
-            found[stage], finite = wide.integrate(columns, trace[f"{stage}_cov"], flat[known], prior)
-    if "filtered" in found:
-        (mean, _, unknown), finite, cov, flat = last_step(
-            (found["filtered"], finite, trace["filtered_cov"], flat[1:]), length
-        )
-        found["final"] = Belief(
-            mean, cov, WidePart(finite + unknown, jnp.ones_like(prior.precision), flat, prior.scale)
-        )
-    return found
+    mixing, flat, log_weight, _ = resolved = wide.resolve(
+        jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, factor
+    )
+    beliefs = {
+        stage: wide.integrate(dot(trace[f"{stage}_mean"], mixing[known]), trace[f"{stage}_cov"], flat[known], prior)
+        for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None)))
+        if f"{stage}_mean" in trace
+    }
+    found, final = {"log_normalizers": trace["log_scale"] + log_weight[1:]}, None
+    if wanted & INNOVATIONS:
+        design = steps.structure.groups.design
+        beliefs["signal"] = beliefs["predicted"].project(design.reshape(len(design), -1, len(prior.flat)))
+        found |= each_row(_update, beliefs["predicted"].moments(), beliefs["signal"].moments().unknown, steps)
+    for stage, belief in beliefs.items():
+        if f"{stage}_mean" in wanted:
+            mean, cov, unknown = belief.moments()
+            found |= {f"{stage}_mean": mean[:, :, None], f"{stage}_cov": cov, f"{stage}_unknown": unknown}
+    if "filtered" in beliefs:
+        mean, cov, part = beliefs["filtered"]
+        mean, cov, basis, flat = last_step((mean, cov, part.basis, part.flat), length)
+        final = Belief(mean, cov, part._replace(basis=basis, flat=flat))
+    return Integrated(found, final, resolved)
+
+
+def _update(predicted: Moments, unknown: Array, step: Segments) -> dict[str, Array]:
+    """One step's gain and standardized innovations, for the channels whose prediction is finite."""
+    groups = step.structure.groups
+    structure = step.structure._replace(groups=groups._replace(seen=groups.seen & ~unknown.reshape(groups.seen.shape)))
+    inputs = jax.tree.map(lambda leaf: leaf[None], (structure, (step.offset, step.y)))
+    found = forward_passes(True, frozenset({"gain", "standardized"}))(predicted.cov, predicted.mean[:, None], *inputs)[
+        2
+    ]
+    return {name: rows[0] for name, rows in found.items()}
 
 
 def mix(mixing: Array, columns: Array) -> Array:
@@ -49,11 +83,11 @@ def over_smoother(
     flat: Array, prior: WidePart, columns: Array, beyond: Array, given: dict[str, Array]
 ) -> dict[str, Any]:
     """A segment's moments from those given ε. `beyond` has the columns of the step after its last."""
-    (mean, cov, unknown), spread = wide.integrate(columns, given.get("cov", 0), flat, prior)
+    belief = wide.integrate(columns, given.get("cov", 0), flat, prior)
+    spread = belief.wide.finite
     following = jnp.concatenate([spread[1:], jnp.where(flat[:, None], 0, beyond[:, 1:])])
-    cross_cov = given.get("cross_cov", 0) + dot(following, spread.mT)
-    return {"mean": mean, "cov": cov, "unknown": unknown, "cross_cov": cross_cov}
+    return belief.moments()._asdict() | {"cross_cov": given.get("cross_cov", 0) + dot(following, spread.mT)}
 
 
 def last_step(per_step: Any, length: Array) -> Any:
-    return jax.tree.map(lambda leaf: leaf[jnp.maximum(length - 1, 0)], per_step)
+    return jax.tree.map(lambda leaf: leaf[jnp.clip(length - 1, 0, len(leaf) - 1)], per_step)

@@ -12,7 +12,7 @@ from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, retry, route
-from jaxssm.kalman import chunks, conditioning, inference, information, leaps
+from jaxssm.kalman import chunks, conditioning, filtering, inference, information, leaps
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
@@ -52,7 +52,7 @@ def _mark_gaps(system: System) -> System:
 
 
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
-    may_be_flat, collapse = system.may_be_flat, information.applies(system)
+    may_be_flat, collapse = system.may_be_flat, information.applies(system) and not wanted & filtering.OF_CHANNELS
     requested, assumed = assumed, assumed._replace(careful=True) if may_be_flat else assumed
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:

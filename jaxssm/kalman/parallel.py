@@ -1,6 +1,7 @@
 """The filter and smoother, parallel in time (Särkkä and García-Fernández, 2021), with segments for steps.
 
-A segment's summary comes from the ordinary passes, run with extra columns that follow the effect of its start.
+A segment's summary comes from the ordinary passes, run with extra columns that follow the effect of its start. Those
+do not depend on the data's values, so lanes that share a covariance share them too.
 """
 
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxssm.core.lanes import shared
 from jaxssm.core.linalg import from_lanes, identity, matmul, outer_sum, sandwich, symmetrize, to_lanes, transpose
 from jaxssm.core.parallel import chunk_starts, in_sequence, side_by_side
 from jaxssm.kalman.backward import backward_passes
@@ -60,7 +62,9 @@ def forward(passes: Passes, cov: Array, mean: Array, inputs: Any) -> Any:
     rows = found["standardized"].reshape(-1, len(cov) + 1, 1, *columns.shape[2:])
     gram, zero = outer_sum(rows, rows), jnp.zeros_like(cov)
     summaries = Filtering(
-        Affine(_shared(columns[:, 1:], end), columns[:, :1], end - leaving), -gram[1:, :1], _shared(gram[1:, 1:], end)
+        Affine(shared(columns[:, 1:], end.shape), columns[:, :1], end - leaving),
+        -gram[1:, :1],
+        shared(gram[1:, 1:], end.shape),
     )
     first = Filtering(Affine(zero, mean, zero), 0 * mean, zero)
     starts = chunk_starts(first, summaries, Filtering.then, lambda a, b: _is_unchanged(a.move, b.move)).move
@@ -72,7 +76,7 @@ def backward(passes: Passes, information: Array, r: Array, inputs: Any) -> tuple
     zero, r = information[..., None] + jnp.zeros_like(structure.continues[0], information.dtype), r[..., None]
     nothing = backward_passes(False, frozenset({"initial_cov"}), frozenset())
     end, columns, _ = nothing(zero, _probe(r, zero), *inputs)
-    summaries = Affine(_shared(columns[:, 1:], end), columns[:, :1], symmetrize(end))
+    summaries = Affine(shared(columns[:, 1:], end.shape), columns[:, :1], symmetrize(end))
     starts = chunk_starts(Affine(zero, r, zero), summaries, Affine.then, _is_unchanged, reverse=True)
     information, r, results = passes(starts.cov, starts.offset, *inputs)
     return information[..., 0], r[..., 0], in_sequence(results)
@@ -82,11 +86,6 @@ def _probe(mean: Array, cov: Array) -> Array:
     """Columns (0, I) in every lane."""
     zero = jnp.zeros_like(mean + cov)
     return jnp.concatenate([zero[:, :1], zero + identity(len(cov), cov)], 1)
-
-
-def _shared(matrix: Array, cov: Array) -> Array:
-    """A matrix that does not depend on the data's values is the same in all lanes that share a covariance."""
-    return matrix[tuple(map(slice, cov.shape))]
 
 
 def _is_unchanged(before: Affine, after: Affine) -> Array:

@@ -1,12 +1,11 @@
 """Carry beliefs forward without data."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import dot, matmul, root, sandwich
+from jaxssm.core.linalg import matmul, sandwich
 from jaxssm.core.loops import scan
-from jaxssm.kalman.system import Belief, Moments, System
+from jaxssm.kalman.system import Belief, System
 
 
 def predict(belief: Belief, x: tuple[Array, Array, Array]) -> Belief:
@@ -18,20 +17,11 @@ def predict(belief: Belief, x: tuple[Array, Array, Array]) -> Belief:
     )
 
 
-def predict_all(belief: Belief, system: System) -> Moments:
-    """The moments at each of the system's steps, from a belief about its first state."""
+def predict_all(belief: Belief, system: System) -> Belief:
+    """The belief at each of the system's steps, from one about its first state."""
     steps = (
         system.transition,
         system.transition_cov,
         jnp.broadcast_to(system.transition_offset, (len(system.y), len(belief.mean))),
     )
-    return scan(lambda belief, x: (predict(belief, x), moments_of(belief)), belief, steps)[1]
-
-
-@jax.jit
-def moments_of(belief: Belief) -> Moments:
-    if belief.wide is None:
-        return Moments(belief.mean, belief.cov)
-    basis, precision, flat, _ = belief.wide
-    finite = jnp.where(flat[..., None, :], 0, basis / root(precision)[..., None, :])
-    return Moments(belief.mean, belief.cov + dot(finite, finite.mT), jnp.where(flat[..., None, :], basis, 0))
+    return scan(lambda belief, x: (predict(belief, x), belief), belief, steps)[1]

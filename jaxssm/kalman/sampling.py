@@ -30,7 +30,7 @@ def sample_posterior(key: Array, system: System) -> tuple[Array, Array]:
     """
     found = kernels.infer(_perturbed(key, system), "mean", "unknown")
     mean, unknown = found["mean"], found["unknown"]
-    return found["log_likelihood"], mean if unknown is None else jnp.where((unknown != 0).any(-1), jnp.nan, mean)
+    return found["log_likelihood"], mean if unknown is None else jnp.where(unknown, jnp.nan, mean)
 
 
 def _perturbed(key: Array, system: System) -> System:

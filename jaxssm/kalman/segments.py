@@ -17,6 +17,7 @@ from jaxssm.kalman.steps import Group
 from jaxssm.kalman.system import System
 
 SEGMENT_ENTRIES = 2**13  # of the largest array in a segment
+FEWEST_TO_SETTLE = 4  # segments
 BLOCK_STATES = 20  # from here on, matrix products beat one channel at a time even for independent channels
 
 
@@ -56,6 +57,10 @@ class Passes(NamedTuple):
     means: Callable[[Array, Any, Any, Array | None], tuple[Array, Any]]
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
     cancelled: Any = 0  # variance that a step adds and takes away again, and whose rounding stays
+
+    def traced_once(self) -> "Passes":
+        """For both their shapes and a loop."""
+        return self._replace(covariances=jax.jit(self.covariances), means=jax.jit(self.means))
 
     def is_settled(self, start: Array, end: Array) -> Array:
         spread = self._spread(start)
@@ -131,8 +136,10 @@ def run(
     """
     reverse, rows = backwards_into is not None, backwards_into or {}
     # Sequences with covariances of their own would rarely all settle together.
-    if plan.shortcuts and loops.count_steps(inputs) >= 4 and math.prod(cov.shape[2:]) == 1:
-        return _with_steady_state(passes, cov, mean, inputs, reverse, rows, plan.by_table)
+    if plan.shortcuts and loops.count_steps(inputs) >= FEWEST_TO_SETTLE and math.prod(cov.shape[2:]) == 1:
+        passes = passes.traced_once()
+        results = blank_results(passes, cov, mean, inputs, rows, plan.by_table)
+        return with_steady_state(passes, inputs, (jnp.int32(0), cov, mean, results), backwards_into, plan.by_table)
 
     def step(carry: tuple[Array, Array], x: tuple[Any, Any]) -> tuple[tuple[Array, Array], Any]:
         cov, mean, results = passes(*carry, *x)
@@ -149,13 +156,37 @@ def joined(results: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
     return {name: loops.join(value, rows[name]) if name in rows else value for name, value in results.items()}
 
 
-def _with_steady_state(
-    passes: Passes, cov: Array, mean: Array, inputs: Any, reverse: bool, rows: dict[str, int], by_table: bool
+def ungroup(a: Array) -> Array:
+    """From (steps, groups, channels in each, ...) to (steps, channels, ...)."""
+    return jnp.reshape(a, (len(a), -1, *a.shape[3:]))
+
+
+def blank_results(
+    passes: Passes, cov: Array, mean: Array, inputs: Any, rows: dict[str, int], by_table: bool = False
+) -> dict[str, Any]:
+    """Arrays for `with_steady_state` to fill."""
+
+    def shapes() -> dict[str, Any]:
+        result = passes(cov, mean, *loops.entry(inputs, 0), jnp.zeros((), bool) if by_table else None)[2]
+        count = loops.count_steps(inputs)
+        return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
+
+    return loops.blank(jax.eval_shape(shapes))
+
+
+def with_steady_state(
+    passes: Passes,
+    inputs: Any,
+    start: tuple[Array, Array, Array, Any],
+    backwards_into: dict[str, int] | None = None,
+    by_table: bool = False,
 ) -> tuple[Array, Array, dict[str, Any]]:
-    """A covariance pass that ends where it began, to rounding, also serves the next segments with the same inputs."""
+    """`run`, from the number of segments that are done, the covariance, the mean and the results so far.
+
+    A covariance pass that ends where it began, to rounding, also serves the next segments with the same inputs.
+    """
+    reverse, rows = backwards_into is not None, backwards_into or {}
     count, repeats = loops.count_steps(inputs), _repeats(inputs[0], reverse)
-    # Traced once, for their shapes and for the loop.
-    passes = passes._replace(covariances=jax.jit(passes.covariances), means=jax.jit(passes.means))
 
     def place(done: Array) -> Array:
         return count - 1 - done if reverse else done
@@ -179,13 +210,7 @@ def _with_steady_state(
         done, mean, results = lax.while_loop(is_served, segment, (first, mean, results))
         return done, end, mean, results
 
-    def shapes() -> dict[str, Any]:
-        cov_inputs, mean_inputs = loops.entry(inputs, 0)
-        result = passes(cov, mean, cov_inputs, mean_inputs, jnp.zeros((), bool) if by_table else None)[2]
-        return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
-
-    results = loops.blank(jax.eval_shape(shapes))
-    return lax.while_loop(lambda state: state[0] < count, stretch, (jnp.int32(0), cov, mean, results))[1:]
+    return lax.while_loop(lambda state: state[0] < count, stretch, start)[1:]
 
 
 def _repeats(inputs: Any, reverse: bool) -> Array:

@@ -1,13 +1,32 @@
 """The arrays that every Kalman kernel takes and returns."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxssm.core.lanes import lane_shape
-from jaxssm.core.linalg import einsum, from_lanes, tidy, to_lanes
+from jaxssm.core.linalg import dot, einsum, from_lanes, tidy, to_lanes
 from jaxssm.core.loops import before
+
+
+class Moments(NamedTuple):
+    """A Gaussian at each step. Where a state is `unknown` it is still flat, and `cov` holds only the finite part."""
+
+    mean: Array  # (..., n)
+    cov: Array  # (..., n, n)
+    unknown: Array | None = None  # (..., n), boolean
+
+    def reported_cov(self) -> Array:
+        """The covariance as users see it: a variance that is not yet determined is infinite."""
+        if self.unknown is None:
+            return self.cov
+        on_diagonal = jnp.eye(self.cov.shape[-1], dtype=bool)
+        return jnp.where(
+            self.unknown[..., None] | self.unknown[..., None, :], jnp.where(on_diagonal, jnp.inf, 0), self.cov
+        )
 
 
 class WidePart(NamedTuple):
@@ -18,13 +37,37 @@ class WidePart(NamedTuple):
     flat: Array  # (n,), boolean
     scale: Array  # (n,); the variance to which a few steps of data pin each state down
 
+    @property
+    def finite(self) -> Array:
+        """A factor of the covariance that is not flat."""
+        return jnp.where(self.flat[..., None, :], 0, self.basis * lax.rsqrt(self.precision)[..., None, :])
+
+    def project(self, matrix: Array) -> "WidePart":
+        """The part of matrix @ z. A flat direction that cancels but for rounding cancels exactly."""
+        basis, bound = dot(matrix, self.basis), dot(jnp.abs(matrix), jnp.abs(self.basis))
+        cancels = self.flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
+        return self._replace(basis=jnp.where(cancels, 0, basis))
+
 
 class Belief(NamedTuple):
-    """A Gaussian over one state, which may have a wide part besides its covariance."""
+    """A Gaussian over one state, or a stack of them, which may have a wide part besides its covariance."""
 
     mean: Array
     cov: Array
     wide: WidePart | None = None
+
+    def project(self, matrix: Array) -> "Belief":
+        """The belief about matrix @ z."""
+        mean = einsum("...ij,...j->...i", matrix, self.mean)
+        cov = einsum("...ij,...jk,...lk->...il", matrix, self.cov, matrix)
+        return Belief(mean, from_lanes(tidy(to_lanes(cov))), self.wide and self.wide.project(matrix))
+
+    @jax.jit
+    def moments(self) -> Moments:
+        if self.wide is None:
+            return Moments(self.mean, self.cov)
+        finite, unknown = self.wide.finite, (self.wide.flat[..., None, :] & (self.wide.basis != 0)).any(-1)
+        return Moments(self.mean, self.cov + dot(finite, finite.mT), unknown)
 
 
 class System(NamedTuple):
@@ -83,31 +126,13 @@ class System(NamedTuple):
     def may_be_flat(self) -> bool:
         return self.diffuse is not None or self.wide is not None
 
-
-class Moments(NamedTuple):
-    """A Gaussian at each step. The columns of `unknown` span the directions in which it is still flat."""
-
-    mean: Array  # (..., n)
-    cov: Array  # (..., n, n)
-    unknown: Array | None = None  # (..., n, n)
-
-    def project(self, matrix: Array) -> "Moments":
-        """The moments of matrix @ z."""
-        mean = einsum("...ij,...j->...i", matrix, self.mean)
-        cov = einsum("...ij,...jk,...lk->...il", matrix, self.cov, matrix)
-        cov = from_lanes(tidy(to_lanes(cov)))
-        if self.unknown is None:
-            return Moments(mean, cov)
-        unknown, bound = (einsum("...ij,...jk->...ik", f(matrix), f(self.unknown)) for f in (jnp.asarray, jnp.abs))
-        return Moments(mean, cov, jnp.where(jnp.abs(unknown) > rank_tolerance(cov.dtype) * bound, unknown, 0))
-
-    def reported_cov(self) -> Array:
-        """The covariance as users see it: a variance that is not yet determined is infinite."""
-        if self.unknown is None:
-            return self.cov
-        cov, on_diagonal = self.cov, jnp.eye(self.cov.shape[-1], dtype=bool)
-        flat = (self.unknown != 0).any(-1)
-        return jnp.where(flat[..., None] | flat[..., None, :], jnp.where(on_diagonal, jnp.inf, 0), cov)
+    def in_each_lane(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Apply a function that is written without lanes."""
+        if not self.length.ndim:
+            return function(*args)
+        axes = jax.tree.map(lambda leaf: None if leaf.shape[-1] == 1 else -1, args)
+        args = jax.tree.map(lambda leaf: leaf[..., 0] if leaf.shape[-1] == 1 else leaf, args)
+        return jax.vmap(function, axes, -1, axis_size=None if jax.tree.leaves(axes) else 1)(*args)
 
 
 def rank_tolerance(dtype: Any) -> float:

@@ -15,10 +15,25 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import dot, einsum, reciprocal
+from jaxssm.core.linalg import dot, einsum, matmul
 from jaxssm.core.loops import fold, scan
-from jaxssm.kalman.conditioning import column_scale
-from jaxssm.kalman.system import Moments, WidePart, rank_tolerance
+from jaxssm.core.routes import anywhere
+from jaxssm.kalman.conditioning import column_size
+from jaxssm.kalman.system import Belief, WidePart, rank_tolerance
+
+
+class Factor(NamedTuple):
+    """δ's precision Uᵀ diag(weight) U, with the data's column in front of U."""
+
+    rows: Array
+    weight: Array
+    flat: Array
+    largest: Any = None  # square of an entry in each column so far, which sets the size of its rounding errors
+
+    @classmethod
+    def of(cls, prior: WidePart) -> "Factor":
+        size, dtype = len(prior.flat), prior.basis.dtype
+        return cls(jnp.eye(size, size + 1, 1, dtype), prior.precision, prior.flat, jnp.zeros(size, dtype))
 
 
 class Resolved(NamedTuple):
@@ -27,50 +42,67 @@ class Resolved(NamedTuple):
     mixing: Array  # [[1, 0], [mean, B]], with δ = mean + B ε; ε_j is standard normal or flat
     flat: Array
     log_weight: Array  # what the batch adds to the log-likelihood
+    factor: Factor  # after the last batch, to go on from; it has no derivative
 
 
-class _Factor(NamedTuple):
-    """The precision Uᵀ diag(weight) U, with the data's column in front of U."""
+def noting_sizes(factor: Factor, rows: Array, start: WidePart, transitions: Array) -> Factor:
+    """The factor, ready for these rows of shape (steps, ..., 1 + n). `start` has the first step's columns.
 
-    rows: Array
-    weight: Array
-    flat: Array
+    A stable state may shrink a long way before it is first observed. Rounding errors shrink with it, and it stays flat.
+    So an entry that is tiny beside its column's first size counts unless it is also tiny beside the size at its step.
+    """
+    rows, start, transitions = lax.stop_gradient((rows, start, transitions))
+    squares, tolerance = rows.reshape(len(rows), -1, rows.shape[-1])[..., 1:] ** 2, rank_tolerance(rows.dtype) ** 2
+
+    def move(basis: Array, x: tuple[Array, Array]) -> tuple[Array, Array]:
+        transition, squares = x
+        counts = squares > tolerance * column_size(basis, start.scale)
+        return matmul(transition, basis), jnp.where(counts, squares, 0).max(0)
+
+    largest = once(squares).max((0, 1))
+    tiny = factor.flat & (largest > factor.largest) & (largest <= tolerance * column_size(start.basis, start.scale))
+    largest = lax.cond(
+        anywhere(tiny), lambda: scan(move, start.basis, (transitions, squares))[1].max(0), lambda: largest
+    )
+    return factor._replace(largest=jnp.maximum(factor.largest, largest))
 
 
 @jax.custom_jvp
-def resolve(rows: Array, prior: WidePart) -> Resolved:
+def resolve(rows: Array, prior: WidePart, start: Factor) -> Resolved:
     """Absorb rows of shape (batches, rows in each, 1 + n)."""
     size = len(prior.flat)
     if len(rows) <= 2 and rows.shape[1] > 2 * size:
         rows = jnp.linalg.qr(rows, mode="r")
-    noise = rank_tolerance(rows.dtype) ** 2 / column_scale(prior.basis, prior.scale)
+    own = column_size(prior.basis, prior.scale)
+    noise = rank_tolerance(rows.dtype) ** 2 * jnp.where(start.largest > 0, jnp.minimum(own, start.largest), own)
 
-    def absorb_batch(factor: _Factor, batch: Array) -> tuple[_Factor, Any]:
+    def absorb_batch(factor: Factor, batch: Array) -> tuple[Factor, Any]:
         factor, log_weights = fold(partial(_absorb, noise), factor, batch, unroll=1)
         return factor, (factor, log_weights.sum())
 
-    start = _Factor(jnp.eye(size, size + 1, 1, rows.dtype), prior.precision, prior.flat)
-    factor, log_weight = scan(absorb_batch, start, rows)[1]
+    last, (factor, log_weight) = scan(absorb_batch, start._replace(largest=None), rows)
     right_side = jnp.concatenate(
         [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
     )
     solution = solve_triangular(factor.rows[..., 1:], right_side, unit_diagonal=True)
     first = jnp.broadcast_to(jnp.eye(1, size + 1, dtype=rows.dtype), (len(rows), 1, size + 1))
-    return Resolved(jnp.concatenate([first, solution], 1), factor.flat, log_weight)
+    return Resolved(
+        jnp.concatenate([first, solution], 1), factor.flat, log_weight, last._replace(largest=start.largest)
+    )
 
 
-def _absorb(noise: Array, factor: _Factor, row: Array) -> tuple[_Factor, Array]:
+def _absorb(noise: Array, factor: Factor, row: Array) -> tuple[Factor, Array]:
     columns = jnp.arange(len(row))
 
-    def rotate(carry: tuple[Array, Array, Array], x: Any) -> tuple[Any, _Factor]:
-        (row, weight, faint), (j, noise, (own_row, own_weight, flat)) = carry, x
+    def rotate(carry: tuple[Array, Array, Array], x: Any) -> tuple[Any, Factor]:
+        (row, weight, faint), (j, noise, (own_row, own_weight, flat, _)) = carry, x
         entry = jnp.where(flat & ~faint & (weight * row[j] ** 2 <= noise), 0, row[j])
         determines = flat & ~faint & (entry != 0)
         kept, added = jnp.where(determines, 0, own_weight), jnp.where(determines | (faint == flat), weight, 0)
         total = kept + added * entry**2
         new_row = jnp.where(columns == j, 1, kept / total * own_row + added * entry / total * row)
         rest = jnp.where(columns == j, 0, row - entry * own_row)
-        return (rest, weight * (own_weight / total), faint | determines), _Factor(new_row, total, flat & ~determines)
+        return (rest, weight * (own_weight / total), faint | determines), Factor(new_row, total, flat & ~determines)
 
     start = row, jnp.ones((), row.dtype), jnp.zeros((), bool)
     (row, weight, faint), factor = fold(rotate, start, (columns[1:], noise, factor), unroll=1)
@@ -78,7 +110,7 @@ def _absorb(noise: Array, factor: _Factor, row: Array) -> tuple[_Factor, Array]:
 
 
 @resolve.defjvp
-def _(primals: tuple[Array, WidePart], tangents: tuple[Array, Any]) -> tuple[Resolved, Resolved]:
+def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tuple[Resolved, Resolved]:
     """The posterior depends on the rows through their Gram matrix alone.
 
     Unlike the rotations, that is smooth at zeros.
@@ -96,28 +128,14 @@ def _(primals: tuple[Array, WidePart], tangents: tuple[Array, Any]) -> tuple[Res
         half = einsum("sij,sik,skl->sjl", mixing, jnp.cumsum(gram, 0), mixing)
     log_weight = -direct - jnp.diff(jnp.trace(half, axis1=1, axis2=2), prepend=jnp.zeros(1, rows.dtype))
     pull = (half + half.mT)[:, 1:].at[:, :, 1:].multiply(0.5)
-    no_change = np.zeros(resolved.flat.shape, jax.dtypes.float0)
-    return resolved, Resolved(-dot(mixing[:, :, 1:], pull), no_change, log_weight)  # type: ignore[arg-type]
+    no_change = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.typeof(leaf).to_tangent_aval().dtype), resolved)
+    return resolved, no_change._replace(mixing=-dot(mixing[:, :, 1:], pull), log_weight=log_weight)
 
 
-def as_observed(prior: WidePart, rows: Array) -> WidePart:
-    """The prior with each diffuse state's scale widened to what these rows can see of it.
-
-    A stable state may shrink a long way before it is first observed. Rounding errors shrink with it, and it stays flat.
-    """
-    largest = once(lax.stop_gradient(rows[..., 1:] ** 2)).max((0, 1))
-    return prior._replace(
-        scale=jnp.where(prior.flat, jnp.maximum(prior.scale, reciprocal(largest, largest > 0)), prior.scale)
-    )
-
-
-def integrate(columns: Array, cov: Any, flat: Array, prior: WidePart) -> tuple[Moments, Array]:
-    """The moments of a state with mean columns @ (1, ε) and covariance `cov` given ε, and the finite columns.
-
-    `flat` is that of `Resolved`, for every step or for one.
-    """
-    spread = columns[:, :, 1:]
-    finite = jnp.where(flat[:, None], 0, spread)
-    size = jax.vmap(column_scale, (0, None))(spread, prior.scale)
-    matters = flat[:, None] & (spread**2 * size[:, None] > rank_tolerance(size.dtype) ** 2 * prior.scale[:, None])
-    return Moments(columns[:, :, 0], cov + dot(finite, finite.mT), jnp.where(matters, spread, 0)), finite
+def integrate(columns: Array, cov: Any, flat: Array, prior: WidePart) -> Belief:
+    """The belief about a state with mean columns @ (1, ε) and covariance `cov` given ε. They may be stacked."""
+    basis = columns[..., 1:]
+    share = basis**2 / prior.scale[:, None]
+    matters = share > rank_tolerance(basis.dtype) ** 2 * share.sum(-2, keepdims=True)
+    basis = jnp.where(flat[..., None, :] & ~matters, 0, basis)
+    return Belief(columns[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxssm.core.arrays import is_traced
 from jaxssm.core.boundary import run
-from jaxssm.core.linalg import decorrelate, dot, einsum, from_lanes, keep_observed, reciprocal, root, to_lanes
 from jaxssm.core.results import Values
 from jaxssm.core.sequences import Sequence
 from jaxssm.kalman import conditioning, kernels, prediction, sampling
@@ -78,15 +77,13 @@ class LinearModel(Model):
 
     def _innovations(self, sequence: Sequence) -> Innovations:
         system, _ = self._system(sequence)
-        found = kernels.infer(system, "predicted")
-        expected = _observation(system, found["predicted"])
+        found = kernels.infer(system, "signal", "standardized", "gain")
+        expected = _with_noise(system, found["signal"])
         value, cov = system.y - expected.mean, expected.reported_cov()
-        seen = ~jnp.isnan(value) & jnp.isfinite(jnp.diagonal(cov, axis1=1, axis2=2))
-        whitener, variances = decorrelate(keep_observed(to_lanes(expected.cov), seen.T), singular=True)
-        whitener = from_lanes(whitener) * root(reciprocal(variances.T, seen & (variances.T > 0)))[..., None]
-        standardized = jnp.where(seen, einsum("tij,tj->ti", whitener, jnp.where(seen, value, 0)), jnp.nan)
-        gain = dot(dot(found["predicted"].cov, dot(whitener, system.emission).mT), whitener)
-        gain = jnp.where((seen == ~jnp.isnan(value)).all(1)[:, None, None], gain, jnp.nan)
+        missing = jnp.isnan(value)
+        unknown = jnp.zeros_like(missing) if expected.unknown is None else expected.unknown & ~missing
+        standardized = jnp.where(missing | unknown, jnp.nan, found["standardized"])
+        gain = jnp.where(unknown.any(1)[:, None, None], jnp.nan, found["gain"])
         fields = (
             jnp.where(sequence.active.reshape(-1, *[1] * (x.ndim - 1)), x, 0) for x in (value, cov, standardized, gain)
         )
@@ -102,8 +99,8 @@ class LinearModel(Model):
 
     def _forecast(self, state: LDSState, future: Sequence) -> LDSForecast:
         system, offset = self._resumed(future, state)
-        states = prediction.predict_all(Belief(system.initial_mean, system.initial_cov, system.wide), system)
-        expected = _observation(system, states)
+        beliefs = prediction.predict_all(Belief(system.initial_mean, system.initial_cov, system.wide), system)
+        states, expected = beliefs.moments(), _with_noise(system, beliefs.project(system.emission).moments())
         return LDSForecast(
             state.log_likelihood,
             expected.mean + offset,
@@ -117,7 +114,7 @@ class LinearModel(Model):
         state, is_wide = _prior(self)
         if is_traced(is_wide) or is_wide:
             return state
-        return LDSState(state._ledger, Belief(*prediction.moments_of(state.belief)[:2]))  # this makes each step cheaper
+        return LDSState(state._ledger, Belief(*state.belief.moments()[:2]))  # this makes each step cheaper
 
     def _typical_step(self) -> Sequence:
         needs, dtype = self._interface(), jax.tree.leaves(self)[0].dtype
@@ -139,9 +136,9 @@ def _prior(model: LinearModel) -> tuple[LDSState, Array]:
     return state, conditioning.has_wide_prior(system, ONLINE_HORIZON) | (system.diffuse is not None)
 
 
-def _observation(system: System, states: Moments) -> Moments:
-    """The moments of y less its offset."""
-    signal, noise = states.project(system.emission), system.emission_cov
+def _with_noise(system: System, signal: Moments) -> Moments:
+    """The moments of y less its offset, from those of C z."""
+    noise = system.emission_cov
     return signal._replace(
         cov=signal.cov
         + (noise[..., None] * jnp.eye(noise.shape[-1], dtype=noise.dtype) if system.has_diagonal_noise else noise)

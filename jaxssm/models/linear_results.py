@@ -11,7 +11,6 @@ from scipy.special import ndtri
 from jaxssm.core.arrays import namespace
 from jaxssm.core.boundary import Precision
 from jaxssm.core.results import Result, per_step
-from jaxssm.kalman.prediction import moments_of
 from jaxssm.models.base import Forecast, OnlineState
 
 
@@ -29,7 +28,7 @@ class LDSState(OnlineState):
     def cov(self) -> Any:
         precision = Precision.of_tree(self.belief)
         with precision.scope():
-            return precision.deliver(moments_of(self.belief).reported_cov())
+            return precision.deliver(self.belief.moments().reported_cov())
 
 
 class LDSFilter(Result):
