@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, tidy
-from jaxssm.core.loops import fold, scan, scan_and_finish
+from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, sandwich, tidy, transpose
+from jaxssm.core.loops import each_row, fold, scan, scan_and_finish
 from jaxssm.kalman import coupled, forward
 from jaxssm.kalman.segments import Passes, Structure, ungroup
 from jaxssm.kalman.steps import CovarianceUpdate, MeanUpdate, retrace_cov, retrace_mean, retrace_shrinkage, widen
@@ -24,11 +24,15 @@ NEED_NO_INFORMATION = frozenset({"mean", "unknown", "initial_mean", "transition_
 
 
 def backward_passes(
-    careful: bool, wanted: frozenset[str], fixed: frozenset[str], integrate: Callable[..., Any] | None = None
+    careful: bool,
+    wanted: frozenset[str],
+    fixed: frozenset[str],
+    integrate: Callable[..., Any] | None = None,
+    parts: Array | None = None,
 ) -> Passes:
     """The passes over one segment, given what the forward pass kept of it. They keep the wanted among these results:
 
-    - the `MOMENTS`, step by step, after `integrate` has dealt with a wide prior
+    - the `MOMENTS`, step by step, after `integrate` has dealt with a wide prior; or those of the `System.parts`
     - `cov_sums`: the first covariance, the sum of all, and the sum of those with a next step
     - the score of a field of `System`, under its name; summed over the segment if the field is `fixed`
     """
@@ -53,6 +57,10 @@ def backward_passes(
         if coupling is not None:
             return {name: value for name, value in coupled.covariance_results(x, passed).items() if name in kept}
         following, information, spread = passed
+        if parts is not None:
+            readout = parts * groups.design[0]
+            moved = matmul(moved, transpose(readout))
+            return {"cov": tidy(sandwich(readout, filtered) - inner(moved, matmul(following, moved)))}
         pulled = matmul(following, moved)
         found = {
             "transition": pulled,
@@ -97,10 +105,11 @@ def backward_passes(
         @cache
         def moments() -> dict[str, Any]:
             given = {name: found[name] for name in MOMENTS & found.keys()}
+            readout = None if parts is None else parts * structure.groups.design[:, 0]
             if integrate is None:
-                return given | {"mean": mean[:, :, 0]}
+                return given | {"mean": (mean if readout is None else each_row(matmul, readout, mean))[:, :, 0]}
             beyond = matmul(structure.transition.values[-1], mean[-1]) + matmul(structure.transition_cov[-1], r[-1])
-            return integrate(mean, jnp.where(structure.continues[-1], beyond, 0), given)
+            return integrate(mean, jnp.where(structure.continues[-1], beyond, 0), given, readout)
 
         def cov_sums() -> tuple[Array, ...]:
             cov = moments()["cov"]

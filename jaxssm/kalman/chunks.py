@@ -16,6 +16,7 @@ from jaxssm.kalman.system import System
 
 MOST_STATES = 6 if FUSES_LOOPS else 8  # more fill the vector units alone
 SAMPLES, FEWEST_CHANGES = 512, 4  # fewer changes than this leave long steady stretches, which are quicker still
+WITHOUT_STEPS = "initial_mean", "initial_cov", "parts"
 
 
 def length(plan: Plan, system: System) -> int | None:
@@ -46,8 +47,7 @@ def _changes_often(fields: list[Array]) -> Array:
 def _in_chunks(plan: Plan, wanted: frozenset[str], chunk: int, system: System) -> tuple[Array, dict[str, Any]]:
     steps = len(system.y)
     batch = system._replace(
-        initial_mean=system.initial_mean[..., None],
-        initial_cov=system.initial_cov[..., None],
+        **jax.tree.map(lambda leaf: leaf[..., None], {name: getattr(system, name) for name in WITHOUT_STEPS}),
         length=relaxation.steps_left(system.length, chunk, steps),
         **relaxation.as_chunks({name: getattr(system, name) for name in (*STEP_FIELDS, "y", "seen")}, chunk),
     )

@@ -37,10 +37,7 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     else:
         rows, final = _all_at_once(plan, system, cut, kept, last_only)
 
-    found: dict[str, Any] = {}
-    for stage in stages:
-        unknown = rows[f"{stage}_unknown"] if plan.flat else None
-        found[stage] = Moments(rows[f"{stage}_mean"][:, :, 0], rows[f"{stage}_cov"], unknown)
+    found: dict[str, Any] = {stage: Moments(rows[f"{stage}_mean"][:, :, 0], rows[f"{stage}_cov"]) for stage in stages}
     if "gain" in wanted:
         found["gain"] = segments.ungroup(rows["gain"]).swapaxes(1, 2)
     if "standardized" in wanted:

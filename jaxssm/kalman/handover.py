@@ -53,18 +53,16 @@ def run(
     factor = system.in_each_lane(wide.Factor.of, system.wide)
     factor = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, np.broadcast_shapes(leaf.shape, system.lanes)), factor)
     first = Head(cov, columns, factor)
-    blank, flags = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), first))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), first)[0])
     plain = plain.traced_once()
     results = segments.blank_results(plain, cov, columns[:, :1], inputs, {})
-    flags = {name: jnp.zeros((count, *rows.shape), bool) for name, rows in flags.items() if name not in results}
     done, head, results = lax.while_loop(
         lambda state: (state[0] < count) & ~state[1].is_narrow.all(),
         advance,
-        (jnp.int32(0), Head(*first[:3], *blank[3:]), results | flags),
+        (jnp.int32(0), Head(*first[:3], *blank[3:]), results),
     )
-    flags = {name: results.pop(name) for name in flags}
     cov, mean = shared(head.following.cov, cov.shape), head.following.mean[:, None]
-    return segments.with_steady_state(plain, inputs, (done, cov, mean, results))[2] | flags, head.final, done * length
+    return segments.with_steady_state(plain, inputs, (done, cov, mean, results))[2], head.final, done * length
 
 
 def _absorb(

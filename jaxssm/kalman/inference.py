@@ -21,7 +21,8 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """`log_likelihood`, and the wanted results of either the filter or the smoother. They are 0 in the padding.
 
     The filter's are `log_normalizers`, the `predicted` and `filtered` moments, the `final` belief, the predicted
-    moments of the `signal` C z, the `gain` and the `standardized` innovations. The smoother's are the `smoothed`
+    moments of the `signal` C z, the `gain` and the `standardized` innovations. Its moments come with
+    `reported_cov` applied. The smoother's are the `smoothed`
     moments, their `mean` or `unknown` part alone, `cross_cov` (T − 1 entries), `cov_sums` (over the first step, all
     steps and all but the last), and the score of any field of the system, under its name.
     """
@@ -64,7 +65,7 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
 
 def _backward(plan: Plan, system: System, inputs: Any, wanted: frozenset[str], integrate: Any) -> dict[str, Any]:
     fixed = frozenset(name for name in STEP_FIELDS if len(getattr(system, name)) == 1) | {"coupling"}
-    passes = backward_passes(plan.careful, wanted, fixed, integrate)
+    passes = backward_passes(plan.careful, wanted, fixed, integrate, system.parts)
     size, dtype = len(system.initial_cov), system.y.dtype
     information = jnp.zeros((size, size, *system.covariance_lanes), dtype)
     r = jnp.zeros((size, 1 if system.wide is None else 1 + size, *system.lanes), dtype)

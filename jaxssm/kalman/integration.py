@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxssm.core.linalg import dot, einsum
+from jaxssm.core.linalg import apply, dot, einsum
 from jaxssm.core.loops import each_row
 from jaxssm.kalman import wide
 from jaxssm.kalman.forward import INNOVATIONS, forward_passes
@@ -18,7 +18,7 @@ from jaxssm.kalman.system import Belief, Moments, WidePart
 
 
 class Integrated(NamedTuple):
-    results: dict[str, Array]  # as the plain filter keeps them, and where each stage's states are unknown
+    results: dict[str, Array]  # as the plain filter keeps them, with infinite variances for what is unknown
     final: Belief | None
     resolved: wide.Resolved
 
@@ -54,8 +54,8 @@ def over_filter(
         found |= each_row(_update, beliefs["predicted"].moments(), beliefs["signal"].moments().unknown, steps)
     for stage, belief in beliefs.items():
         if f"{stage}_mean" in wanted:
-            mean, cov, unknown = belief.moments()
-            found |= {f"{stage}_mean": mean[:, :, None], f"{stage}_cov": cov, f"{stage}_unknown": unknown}
+            moments = belief.moments()
+            found |= {f"{stage}_mean": moments.mean[:, :, None], f"{stage}_cov": moments.reported_cov()}
     if "filtered" in beliefs:
         mean, cov, part = beliefs["filtered"]
         mean, cov, basis, flat = last_step((mean, cov, part.basis, part.flat), length)
@@ -68,9 +68,8 @@ def _update(predicted: Moments, unknown: Array, step: Segments) -> dict[str, Arr
     groups = step.structure.groups
     structure = step.structure._replace(groups=groups._replace(seen=groups.seen & ~unknown.reshape(groups.seen.shape)))
     inputs = jax.tree.map(lambda leaf: leaf[None], (structure, (step.offset, step.y)))
-    found = forward_passes(True, frozenset({"gain", "standardized"}))(predicted.cov, predicted.mean[:, None], *inputs)[
-        2
-    ]
+    passes = forward_passes(True, frozenset({"gain", "standardized"}))
+    _, _, found = passes(predicted.cov, predicted.mean[:, None], *inputs)
     return {name: rows[0] for name, rows in found.items()}
 
 
@@ -80,10 +79,15 @@ def mix(mixing: Array, columns: Array) -> Array:
 
 
 def over_smoother(
-    flat: Array, prior: WidePart, columns: Array, beyond: Array, given: dict[str, Array]
+    flat: Array, prior: WidePart, columns: Array, beyond: Array, given: dict[str, Array], readout: Array | None
 ) -> dict[str, Any]:
-    """A segment's moments from those given ε. `beyond` has the columns of the step after its last."""
+    """A segment's moments from those given ε. `beyond` has the columns of the step after its last.
+
+    With a `readout`, the covariances that are given and all the results are those of readout @ z.
+    """
     belief = wide.integrate(columns, given.get("cov", 0), flat, prior)
+    if readout is not None:
+        return Belief(apply(readout, belief.mean), belief.cov, belief.wide.project(readout)).moments()._asdict()
     spread = belief.wide.finite
     following = jnp.concatenate([spread[1:], jnp.where(flat[:, None], 0, beyond[:, 1:])])
     return belief.moments()._asdict() | {"cross_cov": given.get("cross_cov", 0) + dot(following, spread.mT)}

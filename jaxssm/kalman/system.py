@@ -88,6 +88,7 @@ class System(NamedTuple):
     diffuse: Any = None  # (n,), boolean: the states with a flat prior
     wide: Any = None  # a WidePart to add to the first state
     pattern: Any = None  # the Pattern of the transition, if its zeros are known
+    parts: Any = None  # (k, n), boolean: the smoother then gives each part's share of the only channel, not the states
     coupling: Any = None  # (1, m, n): the covariance of the observation's noise with the state's; set by `leaps`
     seen: Any = None  # (S, m), boolean; set by the kernels
 

@@ -59,9 +59,9 @@ class LinearModel(Model):
             found["log_likelihood"],
             found["log_normalizers"],
             filtered.mean,
-            filtered.reported_cov(),
+            filtered.cov,
             predicted.mean,
-            predicted.reported_cov(),
+            predicted.cov,
             state,
         )
 
@@ -79,9 +79,10 @@ class LinearModel(Model):
         system, _ = self._system(sequence)
         found = kernels.infer(system, "signal", "standardized", "gain")
         expected = _with_noise(system, found["signal"])
-        value, cov = system.y - expected.mean, expected.reported_cov()
+        undetermined = jnp.isposinf(jnp.diagonal(expected.cov, axis1=1, axis2=2))
+        value, cov = system.y - expected.mean, expected._replace(unknown=undetermined).reported_cov()
         missing = jnp.isnan(value)
-        unknown = jnp.zeros_like(missing) if expected.unknown is None else expected.unknown & ~missing
+        unknown = undetermined & ~missing
         standardized = jnp.where(missing | unknown, jnp.nan, found["standardized"])
         gain = jnp.where(unknown.any(1)[:, None, None], jnp.nan, found["gain"])
         fields = (

@@ -200,13 +200,13 @@ class Component(LinearModel):
 
     def _decompose(self, sequence: Sequence) -> Decomposition:
         system, _ = self._system(sequence)
-        found = kernels.infer(system, "smoothed")
-        mean, variance, start = OrderedDict(), OrderedDict(), 0
-        for name, block in self._blocks(sequence).items():
-            own = (np.arange(len(system.initial_mean)) - start) // max(len(block.transition), 1) == 0
-            start += len(block.transition)
-            share = found["smoothed"].project(system.emission * own if len(block.transition) else system.emission)
-            mean[name], variance[name] = share.mean[:, 0] + block.offset, share.reported_cov()[:, 0, 0]
+        blocks = self._blocks(sequence)
+        sizes = np.array([len(block.transition) for block in blocks.values()])
+        parts = np.repeat(np.eye(len(sizes), dtype=bool), sizes, 1) | (sizes == 0)[:, None]
+        found = kernels.infer(system._replace(parts=parts), "smoothed")
+        shares, mean, variance = found["smoothed"], OrderedDict(), OrderedDict()
+        for index, (name, block) in enumerate(blocks.items()):
+            mean[name], variance[name] = shares.mean[:, index] + block.offset, shares.reported_cov()[:, index, index]
             if not len(block.transition):  # the noise is what the others leave, and in a gap it has its prior
                 seen = ~jnp.isnan(system.y[:, 0])
                 mean[name], variance[name] = (
