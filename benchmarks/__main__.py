@@ -31,6 +31,7 @@ OTHER_SUITES = {
     "small": "eager calls on 100 steps, online steps, and a whole process",
     "calls": "every public call through each interface, without peers",
     "models": "each model beside the fastest peer that has it",
+    "states": "filters, innovations, smoothers and decompositions of components",
     "fitting": "default fits of 100 simulated problems",
     "shapes": "the main jobs on shapes drawn at random",
     "memory": "time and working memory at ten times the usual sizes",

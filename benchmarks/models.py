@@ -124,21 +124,21 @@ def families():
     )
 
 
-def with_statsmodels(peer, parameters):
+def with_statsmodels(peer, parameters, call=lambda kernel: kernel.loglike(), answer=lambda result: result):
     """Its own filter on its own system matrices, with the parameters already in place."""
     peer.update(np.asarray(parameters, float))
 
     def job(univariate):
         def run():
             peer.ssm.filter_univariate = univariate
-            return peer.ssm.loglike()
+            return call(peer.ssm)
 
-        return Job(run)
+        return Job(run, answer)
 
     return {"statsmodels": job(False), "statsmodels univariate": job(True)}
 
 
-def linear_models():
+def linear_models(with_statsmodels=with_statsmodels):
     y, inputs = RNG.normal(size=2000).cumsum(), INPUTS[:2000]
 
     def structural(parameters, **options):

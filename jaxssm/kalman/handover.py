@@ -36,10 +36,10 @@ def run(
 
     @jax.jit  # traced once, for its shapes and for the loop
     def segment(done: Array, head: Head) -> tuple[Head, dict[str, Any]]:
-        *end, trace = augmented(head.cov, head.columns, *loops.entry(inputs, done))
+        cov, columns, trace = augmented(head.cov, head.columns, *loops.entry(inputs, done))
         own, left = loops.entry(cut, done), system.length - done * length
-        found, *rest = system.in_each_lane(partial(_absorb, wanted), trace, system.wide, own, left, head, *end)
-        return Head(*end, *rest), found
+        found, *rest = system.in_each_lane(partial(_absorb, wanted), trace, system.wide, own, left, head, cov, columns)
+        return Head(cov, columns, *rest), found
 
     def advance(state: tuple[Array, Head, Any]) -> tuple[Array, Head, Any]:
         done, head, results = state
@@ -75,6 +75,7 @@ def _absorb(
     cov: Array,
     columns: Array,
 ) -> tuple[dict[str, Array], wide.Factor, Belief | None, Moments, Array]:
+    """A segment's results, and the rest of the `Head` after it."""
     start = prior._replace(basis=before.columns[:, 1:])
     factor = wide.noting_sizes(before.factor, trace["standardized"], start, steps.structure.transition.values)
     found, final, resolved = integration.over_filter(wanted, trace, prior, factor, steps, left)

@@ -167,7 +167,8 @@ def blank_results(
     """Arrays for `with_steady_state` to fill."""
 
     def shapes() -> dict[str, Any]:
-        result = passes(cov, mean, *loops.entry(inputs, 0), jnp.zeros((), bool) if by_table else None)[2]
+        cov_inputs, mean_inputs = loops.entry(inputs, 0)
+        result = passes(cov, mean, cov_inputs, mean_inputs, jnp.zeros((), bool) if by_table else None)[2]
         count = loops.count_steps(inputs)
         return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
 

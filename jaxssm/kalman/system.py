@@ -54,7 +54,7 @@ class Belief(NamedTuple):
 
     mean: Array
     cov: Array
-    wide: WidePart | None = None
+    wide: Any = None  # a WidePart
 
     def project(self, matrix: Array) -> "Belief":
         """The belief about matrix @ z."""

@@ -1,0 +1,77 @@
+"""Filters that are long enough to go on as plain ones once the data has narrowed a diffuse prior."""
+
+import numpy as np
+import pytest
+from helpers import close, with_gaps
+from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+from jaxssm import LDS, Diffuse
+from jaxssm.components import Level, Noise, Regression, Seasonal
+
+MODEL = Level(0.3) + Seasonal(12, 0.05) + Regression(1) + Noise(0.5)
+STEPS = 211
+
+
+def intervention(step):
+    """A series with gaps, and an input whose coefficient stays diffuse until this step."""
+    rng = np.random.default_rng(0)
+    y, inputs = with_gaps(rng, rng.normal(size=STEPS).cumsum(), 0.1), 1.0 * (np.arange(STEPS)[:, None] >= step)
+    y[step] = 1
+    return y, inputs
+
+
+@pytest.mark.parametrize("step", [31, 95, 96, STEPS - 1])
+def test_filter_and_innovations_agree_with_statsmodels(step):
+    y, inputs = intervention(step)
+    peer = UnobservedComponents(y, "llevel", seasonal=12, exog=inputs, mle_regression=False, use_exact_diffuse=True)
+    expected, later = peer.filter([0.5, 0.3, 0.05]).filter_results, slice(step + 1, None)
+    found, innovations = MODEL.filter(y, inputs), MODEL.innovations(y, inputs)
+    close(found.log_normalizers, expected.llf_obs)
+    np.testing.assert_array_equal(np.isinf(found.cov[:, -1, -1]), np.arange(STEPS) < step)
+    close(found.mean[step:], expected.filtered_state.T[step:])
+    close(found.cov[step:], expected.filtered_state_cov.T[step:])
+    close(found.predicted_cov[later], expected.predicted_state_cov.T[:-1][later])
+    close(found.state.cov, expected.filtered_state_cov.T[-1])
+    assert np.isinf(innovations.cov[step]) and np.isnan(innovations.standardized[step])
+    close(innovations.cov[later], expected.forecasts_error_cov.T[later])
+    close(innovations.value[later], expected.forecasts_error.T[later])
+    gain = expected.filtered_state_cov.T @ expected.design.transpose(2, 1, 0) / 0.5
+    close(innovations.gain[later], np.where(np.isnan(y)[:, None, None], 0, gain)[later])
+
+
+@pytest.mark.slow
+def test_sequences_of_a_batch_end_before_and_after_the_handover():
+    (y, inputs), lengths = intervention(40), [STEPS, 5, 50, 133]
+    whole, batch = MODEL.filter(y, inputs), MODEL.filter(np.stack([y[:, None]] * 4), [inputs] * 4, lengths=lengths)
+    for row, length in enumerate(lengths):
+        close(batch.log_likelihood[row], whole.log_normalizers[:length].sum())
+        close(batch.cov[row, :length], whole.cov[:length])
+        close(batch.state.cov[row], whole.cov[length - 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [20, 140])
+def test_a_filter_resumes_before_and_after_the_handover(cut):
+    y, inputs = intervention(40)
+    whole = MODEL.filter(y, inputs)
+    rest = MODEL.filter(y[cut:], inputs[cut:], start=MODEL.filter(y[:cut], inputs[:cut]).state)
+    close(rest.state.log_likelihood, whole.log_likelihood)
+    close(rest.cov, whole.cov[cut:])
+    close(rest.mean[20:], whole.mean[cut + 20 :])
+
+
+@pytest.mark.slow
+def test_a_resumed_constant_in_tiny_units_never_settles():
+    y, unit = np.random.default_rng(0).normal(size=4000), 1e-12
+    model = LDS(0, unit**2, 1, 0, 1, unit**2)
+    found = model.filter(unit * y[10:], start=model.filter(unit * y[:10]).state).state
+    close(found.mean / unit, [y.sum() / 4001])
+    close(found.cov / unit**2, [[1 / 4001]])
+
+
+def test_a_state_that_only_rounding_reveals_stays_diffuse():
+    y = np.where(np.arange(200) % 4, np.nan, np.random.default_rng(0).normal(size=200))
+    cosine = np.cos(np.pi / 2)  # 6e-17
+    found = LDS(None, Diffuse(), [[cosine, 1], [-1, cosine]], 0.1 * np.eye(2), [[1, 0]], 1).filter(y)
+    close(found.log_likelihood, UnobservedComponents(y[::4], "llevel", use_exact_diffuse=True).loglike([1, 0.4]))
+    assert np.isinf(found.cov[::4, 1, 1]).all()
