@@ -32,12 +32,12 @@ def has_noise_above(system: System, share: float) -> Array:
 
 
 def has_wide_prior(system: System, steps: int) -> Array:
-    return is_wide(system.initial_cov, _posterior_variance(system, steps))
+    return is_wide(system.initial_cov, posterior_variance(system, steps))
 
 
-def is_wide(cov: Array, posterior_variance: Array) -> Array:
+def is_wide(cov: Array, pinned: Array) -> Array:
     """The plain smoother's error grows with the square of the ratio of prior to posterior variance."""
-    return jnp.any(diagonal(cov) > float(jnp.finfo(cov.dtype).eps) ** -0.2 * posterior_variance)
+    return jnp.any(diagonal(cov) > float(jnp.finfo(cov.dtype).eps) ** -0.2 * pinned)
 
 
 def split_prior(system: System) -> System:
@@ -50,7 +50,7 @@ def split_prior(system: System) -> System:
         return system
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
-    scale = _posterior_variance(fixed, size)
+    scale = posterior_variance(fixed, size)
     own = diagonal(fixed.initial_cov)
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
 
@@ -65,21 +65,22 @@ def split_prior(system: System) -> System:
 
 def column_size(basis: Array, scale: Array) -> Array:
     """The squared length of each column, with each state measured against its scale."""
-    return (basis**2 / scale[:, None]).sum(0)
+    return (basis**2 / scale[:, None]).sum(-2)
 
 
 def _signal(emission: Array, cov: Array) -> Array:
     return (einsum("tij,tjk->tik", emission, cov) * emission).sum(-1)
 
 
-def _posterior_variance(system: System, steps: int) -> Array:
+def posterior_variance(system: System, steps: int) -> Array:
     """Roughly how well `steps` steps determine each state, and never better than one step of its noise."""
     transition, noise = system.transition.mean(0), system.transition_cov.mean(0)
     own_noise = (
         system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
     )
-    spread = own_noise.mean(0) + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
-    weighted = system.emission * reciprocal(spread, spread > 0)[:, None]
+    spread = own_noise + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
+    weight = reciprocal(spread, spread > 0)
+    weighted = system.emission * (weight.mean(0) if len(system.emission) == 1 else weight)[..., None]
     per_step = einsum("tci,tcj->ij", weighted, system.emission) / len(weighted)
     information = diagonal(gramian(transition.T, per_step, steps))
     return jnp.maximum(jnp.where(jnp.isnan(information), 0, 1 / jnp.abs(information)), diagonal(noise))

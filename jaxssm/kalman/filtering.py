@@ -27,12 +27,19 @@ def forward(plan: Plan, system: System, cut: Segments, kept: frozenset[str]) -> 
     return segments.run(plan, passes, *_start(system), inputs)[2]
 
 
+def forward_with_handover(
+    plan: Plan, system: System, cut: Segments, kept: frozenset[str]
+) -> tuple[dict[str, Any], handover.Head, Array]:
+    passes = _passes(plan, system, integration.needed_for(kept)), _passes(plan, system, kept)
+    return handover.forward(kept, passes, system, cut, *_start(system))
+
+
 def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     stages = [stage for stage in STAGES if stage in wanted or (stage == "filtered" and "final" in wanted)]
     kept = frozenset({f"{stage}_{moment}" for stage in stages for moment in ("mean", "cov")} | {"log_normalizers"})
     kept |= wanted & {"gain", "standardized"}
     cut, last_only = segments.cut(plan, system), wanted == {"final"} and len(system.y) > 1
-    if system.wide is not None and plan.shortcuts and len(cut.y) >= segments.FEWEST_TO_SETTLE and not last_only:
+    if handover.applies(plan, system, cut) and not last_only:
         rows, final = _with_handover(plan, system, cut, kept)
     else:
         rows, final = _all_at_once(plan, system, cut, kept, last_only)
@@ -89,10 +96,9 @@ def _all_at_once(
 def _with_handover(
     plan: Plan, system: System, cut: Segments, kept: frozenset[str]
 ) -> tuple[dict[str, Any], Belief | None]:
-    augmented, plain = (_passes(plan, system, names) for names in (integration.needed_for(kept), kept))
-    results, early, steps = handover.run(kept, augmented, plain, system, *_start(system), cut)
-    rows = join(results, len(system.y))
-    return rows, jax.tree.map(partial(jnp.where, system.length <= steps), early, _last_belief(system, rows))
+    results, head, done = forward_with_handover(plan, system, cut, kept)
+    rows, ends_early = join(results, len(system.y)), system.length <= done * cut.y.shape[1]
+    return rows, jax.tree.map(partial(jnp.where, ends_early), head.final, _last_belief(system, rows))
 
 
 def _last_belief(system: System, rows: dict[str, Array]) -> Belief | None:
@@ -102,7 +108,8 @@ def _last_belief(system: System, rows: dict[str, Array]) -> Belief | None:
     moments = rows["filtered_mean"][:, :, 0], rows["filtered_cov"]
     mean, cov = system.in_each_lane(integration.last_step, moments, system.length)
     zero, scale = jnp.zeros_like(mean), jnp.maximum(_scale(system), jnp.finfo(mean.dtype).tiny)
-    return Belief(mean, cov, WidePart(jnp.zeros_like(cov), zero + 1, zero > 0, zero + lax.stop_gradient(scale)))
+    spent = WidePart(jnp.zeros_like(cov), precision=zero + 1, flat=zero > 0, scale=zero + lax.stop_gradient(scale))
+    return Belief(mean, cov, spent)
 
 
 def _scale(system: System) -> Array:

@@ -1,4 +1,7 @@
-"""Filter with a wide prior only until the data has narrowed it, and then as a plain filter (de Jong's collapse)."""
+"""Carry a wide prior's columns only until the data has narrowed it (de Jong's collapse).
+
+The head of the series runs on the augmented passes, and the tail on the plain ones.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +13,11 @@ from jax import Array, lax
 
 from jaxssm.core import loops
 from jaxssm.core.lanes import shared
-from jaxssm.core.linalg import diagonal, dot
+from jaxssm.core.linalg import dot, ldl, reciprocal, root, symmetrize
 from jaxssm.kalman import integration, segments, wide
-from jaxssm.kalman.conditioning import is_wide
-from jaxssm.kalman.segments import Passes, Segments
-from jaxssm.kalman.system import Belief, Moments, System, WidePart
+from jaxssm.kalman.conditioning import is_wide, posterior_variance
+from jaxssm.kalman.segments import Passes, Plan, Segments
+from jaxssm.kalman.system import Belief, System, WidePart
 
 
 class Head(NamedTuple):
@@ -23,49 +26,76 @@ class Head(NamedTuple):
     cov: Array
     columns: Array
     factor: wide.Factor
+    mixing: Any = None  # δ's posterior so far, as in `wide.Resolved`
     final: Any = None  # the belief after the last step so far
-    following: Any = None  # the moments of the next state
-    is_narrow: Any = None
+    following: Any = None  # the belief about the next state
 
 
-def run(
-    wanted: frozenset[str], augmented: Passes, plain: Passes, system: System, cov: Array, columns: Array, cut: Segments
-) -> tuple[dict[str, Any], Belief | None, Array]:
-    """Each segment's results, the augmented filter's last belief, and the number of steps that it took."""
+def applies(plan: Plan, system: System, cut: Segments) -> bool:
+    return system.wide is not None and plan.shortcuts and not plan.rare and len(cut.y) >= segments.FEWEST_TO_SETTLE
+
+
+def forward(
+    wanted: frozenset[str], passes: tuple[Passes, Passes], system: System, cut: Segments, cov: Array, columns: Array
+) -> tuple[dict[str, Any], Head, Array]:
+    """Each segment's results from the augmented and the plain passes, the head, and the number of its segments.
+
+    The head can also keep the `start_columns` of its own segments.
+    """
     (count, length), inputs = cut.y.shape[:2], (cut.structure, (cut.offset, cut.y))
+    augmented, plain = passes[0], passes[1].traced_once()
+    pinned = system.in_each_lane(partial(posterior_variance, steps=len(system.y)), system)
 
     @jax.jit  # traced once, for its shapes and for the loop
     def segment(done: Array, head: Head) -> tuple[Head, dict[str, Any]]:
         cov, columns, trace = augmented(head.cov, head.columns, *loops.entry(inputs, done))
         own, left = loops.entry(cut, done), system.length - done * length
-        found, *rest = system.in_each_lane(partial(_absorb, wanted), trace, system.wide, own, left, head, cov, columns)
-        return Head(cov, columns, *rest), found
+        found, *rest = system.in_each_lane(partial(_resolve, wanted), trace, system.wide, own, left, head, cov, columns)
+        found |= {"start_cov": head.cov, "start_columns": head.columns}
+        return Head(cov, columns, *rest), {name: found[name] for name in wanted & found.keys()}
+
+    def goes_on(state: tuple[Array, Head, Any]) -> Array:
+        done, head, _ = state
+        return (done == 0) | ((done < count) & system.in_each_lane(_is_wide, head, pinned).any())
 
     def advance(state: tuple[Array, Head, Any]) -> tuple[Array, Head, Any]:
         done, head, results = state
-        after, found = segment(done, head._replace(final=None, following=None, is_narrow=None))
+        after, found = segment(done, Head(head.cov, head.columns, head.factor))
         has_ended = (system.length <= done * length) & (done > 0)
         after = after._replace(final=jax.tree.map(partial(jnp.where, has_ended), head.final, after.final))
         # Covariances do not depend on the data's values, so sequences that share them in the tail do so here too.
         found = {name: shared(rows[None], results[name][:1].shape) for name, rows in found.items()}
-        return done + 1, after, {name: loops.with_piece(results[name], done, found[name]) for name in results}
+        return done + 1, after, results | {name: loops.with_piece(results[name], done, found[name]) for name in found}
 
     factor = system.in_each_lane(wide.Factor.of, system.wide)
     factor = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, np.broadcast_shapes(leaf.shape, system.lanes)), factor)
-    first = Head(cov, columns, factor)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), first)[0])
-    plain = plain.traced_once()
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), Head(cov, columns, factor))[0])
     results = segments.blank_results(plain, cov, columns[:, :1], inputs, {})
-    done, head, results = lax.while_loop(
-        lambda state: (state[0] < count) & ~state[1].is_narrow.all(),
-        advance,
-        (jnp.int32(0), Head(*first[:3], *blank[3:]), results),
-    )
-    cov, mean = shared(head.following.cov, cov.shape), head.following.mean[:, None]
-    return segments.with_steady_state(plain, inputs, (done, cov, mean, results))[2], head.final, done * length
+    own = {name: jnp.zeros((count, *columns.shape), columns.dtype) for name in wanted & {"start_columns"}}
+    first = blank._replace(cov=cov, columns=columns, factor=factor)
+    done, head, results = lax.while_loop(goes_on, advance, (jnp.int32(0), first, results | own))
+
+    own = {name: results.pop(name) for name in own}
+    following = system.in_each_lane(Belief.moments, head.following)
+    start = done, shared(following.cov, cov.shape), following.mean[:, None], results
+    return segments.with_steady_state(plain, inputs, start)[2] | own, head, done
 
 
-def _absorb(
+def take_back(head: Head, information: Array, r: Array) -> tuple[Array, Array, Array]:
+    """From the plain smoother's N and r at the handover: those given ε, and δ's posterior given all the data.
+
+    The state there is a + X ε plus noise. The tail moves ε to N(Xᵀ r, I − Xᵀ N X), which is then made standard again.
+    """
+    spread = head.following.wide.finite
+    pulled = dot(information, spread)
+    lower, variance, inverse = ldl(jnp.eye(len(r), dtype=r.dtype) - symmetrize(dot(spread.T, pulled)))
+    explained = dot(pulled, inverse.T) * reciprocal(root(variance), variance > 0)
+    update = jnp.hstack([dot(spread.T, r), lower * root(variance)])
+    mixing = dot(head.mixing, jnp.vstack([head.mixing[:1], update]))
+    return information + dot(explained, explained.T), jnp.hstack([r, -explained]), mixing
+
+
+def _resolve(
     wanted: frozenset[str],
     trace: dict[str, Array],
     prior: WidePart,
@@ -74,11 +104,15 @@ def _absorb(
     before: Head,
     cov: Array,
     columns: Array,
-) -> tuple[dict[str, Array], wide.Factor, Belief | None, Moments, Array]:
+) -> tuple[dict[str, Array], wide.Factor, Array, Belief | None, Belief]:
     """A segment's results, and the rest of the `Head` after it."""
     start = prior._replace(basis=before.columns[:, 1:])
     factor = wide.noting_sizes(before.factor, trace["standardized"], start, steps.structure.transition.values)
-    found, final, resolved = integration.over_filter(wanted, trace, prior, factor, steps, left)
-    following = wide.integrate(dot(columns, resolved.mixing[-1]), cov, resolved.flat[-1], prior).moments()
-    is_narrow = ~following.unknown.any() & ~is_wide(following.cov, jnp.maximum(diagonal(cov), prior.scale))
-    return found, resolved.factor, final, following, is_narrow
+    found, final, (mixing, flat, _, factor) = integration.over_filter(wanted, trace, prior, factor, steps, left)
+    return found, factor, mixing[-1], final, wide.integrate(dot(columns, mixing[-1]), cov, mixing[-1], flat[-1], prior)
+
+
+def _is_wide(head: Head, pinned: Array) -> Array:
+    """Whether δ still dominates a variance that is too wide for a plain filter, beside what the data will pin it to."""
+    _, cov, unknown = head.following.moments()
+    return unknown.any() | is_wide(cov - 2 * head.cov, pinned)

@@ -26,7 +26,7 @@ class Integrated(NamedTuple):
 def needed_for(wanted: frozenset[str]) -> frozenset[str]:
     """What the augmented filter must keep for `over_filter`."""
     predicted = {"predicted_mean", "predicted_cov"} if wanted & INNOVATIONS else set()
-    return wanted - INNOVATIONS - {"log_normalizers"} | predicted | {"log_scale", "standardized"}
+    return (wanted - INNOVATIONS - {"log_normalizers"}) | predicted | {"log_scale", "standardized"}
 
 
 def over_filter(
@@ -43,7 +43,9 @@ def over_filter(
         jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, factor
     )
     beliefs = {
-        stage: wide.integrate(dot(trace[f"{stage}_mean"], mixing[known]), trace[f"{stage}_cov"], flat[known], prior)
+        stage: wide.integrate(
+            dot(trace[f"{stage}_mean"], mixing[known]), trace[f"{stage}_cov"], mixing[known], flat[known], prior
+        )
         for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None)))
         if f"{stage}_mean" in trace
     }
@@ -79,17 +81,23 @@ def mix(mixing: Array, columns: Array) -> Array:
 
 
 def over_smoother(
-    flat: Array, prior: WidePart, columns: Array, beyond: Array, given: dict[str, Array], readout: Array | None
+    posterior: tuple[Array, Array],
+    prior: WidePart,
+    columns: Array,
+    beyond: Array,
+    given: dict[str, Array],
+    readout: Array | None,
 ) -> dict[str, Any]:
     """A segment's moments from those given ε. `beyond` has the columns of the step after its last.
 
     With a `readout`, the covariances that are given and all the results are those of readout @ z.
     """
-    belief = wide.integrate(columns, given.get("cov", 0), flat, prior)
+    mixing, flat = posterior
+    belief = wide.integrate(columns, given.get("cov", 0), mixing, flat, prior)
     if readout is not None:
         return Belief(apply(readout, belief.mean), belief.cov, belief.wide.project(readout)).moments()._asdict()
     spread = belief.wide.finite
-    following = jnp.concatenate([spread[1:], jnp.where(flat[:, None], 0, beyond[:, 1:])])
+    following = jnp.concatenate([spread[1:], jnp.where(flat, 0, beyond[None, :, 1:])])
     return belief.moments()._asdict() | {"cross_cov": given.get("cross_cov", 0) + dot(following, spread.mT)}
 
 

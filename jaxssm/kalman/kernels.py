@@ -59,9 +59,8 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         system = conditioning.split_prior(system) if plan.careful else system
         if not plan.shortcuts:
             return inference.infer(plan, wanted, system)
-        # Looking for shared covariances doubles the code, which the rare careful branch is not worth.
-        look = assumed.gaps is None and (assumed.careful or not plan.careful)
-        often_equal = ("seen", "length", "emission") if look else ()
+        plan = plan._replace(rare=plan.careful and not assumed.careful)
+        often_equal = ("seen", "length", "emission") if assumed.gaps is None and not plan.rare else ()
         # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
         leap_route = requested if may_be_flat else Route(careful=plan.careful)
         return vectorize(partial(_through_time, leap_route, plan, wanted), _lane_width, often_equal)(system)
@@ -94,10 +93,10 @@ def _through_time(leap_route: Route, plan: Plan, wanted: frozenset[str], system:
     """In chunks, in leaps or step by step."""
     if chunk := chunks.length(plan, system):
         return chunks.infer(plan, wanted, chunk, system)
-    stepwise = partial(inference.infer, plan, wanted)
     if leap := leaps.length(plan, wanted, system):
+        stepwise = partial(inference.infer, plan._replace(rare=plan.rare or leap_route.careful is None), wanted)
         return retry(leap_route, stepwise, partial(leaps.infer, plan, wanted, leap), system)
-    return stepwise(system)
+    return inference.infer(plan, wanted, system)
 
 
 def _lane_width(batch: System) -> int:

@@ -11,7 +11,7 @@ from jaxssm.kalman.system import Belief, System
 def predict(belief: Belief, x: tuple[Array, Array, Array]) -> Belief:
     """N(A μ + b, A V Aᵀ + Γ)."""
     transition, transition_cov, offset = x
-    wide = belief.wide and belief.wide._replace(basis=matmul(transition, belief.wide.basis))
+    wide = belief.wide and belief.wide.project(transition)
     return Belief(
         matmul(transition, belief.mean[:, None])[:, 0] + offset, sandwich(transition, belief.cov) + transition_cov, wide
     )

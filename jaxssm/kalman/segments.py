@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     flat: bool = False  # whether a state may be left undetermined
     by_table: bool = False  # whether the means may use a table in the steady state
     chunked: bool = False  # whether the lanes are consecutive chunks of one series
+    rare: bool = False  # whether the kernel is compiled just in case, and so is not worth more code
 
 
 class Structure(NamedTuple):
@@ -181,13 +182,16 @@ def with_steady_state(
     start: tuple[Array, Array, Array, Any],
     backwards_into: dict[str, int] | None = None,
     by_table: bool = False,
+    spare: Any = 0,
 ) -> tuple[Array, Array, dict[str, Any]]:
     """`run`, from the number of segments that are done, the covariance, the mean and the results so far.
 
-    A covariance pass that ends where it began, to rounding, also serves the next segments with the same inputs.
+    It stops `spare` segments before the end. A covariance pass that ends where it began, to rounding, also serves the
+    next segments with the same inputs.
     """
     reverse, rows = backwards_into is not None, backwards_into or {}
     count, repeats = loops.count_steps(inputs), _repeats(inputs[0], reverse)
+    stop = count - spare
 
     def place(done: Array) -> Array:
         return count - 1 - done if reverse else done
@@ -200,7 +204,7 @@ def with_steady_state(
         constant = lax.cond(settled, tabulated.is_constant, lambda _: False, found[0]) if by_table else None
 
         def is_served(state: tuple[Array, Array, Any]) -> Array:
-            return (state[0] == first) | (settled & (state[0] < count) & loops.entry(repeats, place(state[0])))
+            return (state[0] == first) | (settled & (state[0] < stop) & loops.entry(repeats, place(state[0])))
 
         def segment(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             done, mean, results = state
@@ -211,7 +215,7 @@ def with_steady_state(
         done, mean, results = lax.while_loop(is_served, segment, (first, mean, results))
         return done, end, mean, results
 
-    return lax.while_loop(lambda state: state[0] < count, stretch, start)[1:]
+    return lax.while_loop(lambda state: state[0] < stop, stretch, start)[1:]
 
 
 def _repeats(inputs: Any, reverse: bool) -> Array:

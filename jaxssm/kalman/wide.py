@@ -28,7 +28,7 @@ class Factor(NamedTuple):
     rows: Array
     weight: Array
     flat: Array
-    largest: Any = None  # square of an entry in each column so far, which sets the size of its rounding errors
+    largest: Any = None  # each column's largest squared entry so far, which sets the size of its rounding errors
 
     @classmethod
     def of(cls, prior: WidePart) -> "Factor":
@@ -132,10 +132,20 @@ def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tup
     return resolved, no_change._replace(mixing=-dot(mixing[:, :, 1:], pull), log_weight=log_weight)
 
 
-def integrate(columns: Array, cov: Any, flat: Array, prior: WidePart) -> Belief:
+def integrate(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
     """The belief about a state with mean columns @ (1, ε) and covariance `cov` given ε. They may be stacked."""
     basis = columns[..., 1:]
-    share = basis**2 / prior.scale[:, None]
-    matters = share > rank_tolerance(basis.dtype) ** 2 * share.sum(-2, keepdims=True)
-    basis = jnp.where(flat[..., None, :] & ~matters, 0, basis)
+    fixed = lax.stop_gradient((basis, mixing[..., 1:, 1:], prior.scale))
+    is_rounding = lax.cond(anywhere(flat), _is_rounding, lambda *_: jnp.zeros(basis.shape, bool), *fixed)
+    basis = jnp.where(flat[..., None, :] & is_rounding, 0, basis)
     return Belief(columns[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
+
+
+def _is_rounding(basis: Array, mixing: Array, scale: Array) -> Array:
+    """Which entries are tiny beside the columns for δ that were mixed into theirs.
+
+    A whole column is, once a singular transition has wiped out its direction.
+    """
+    unmixing = solve_triangular(mixing, jnp.broadcast_to(jnp.eye(len(scale), dtype=scale.dtype), mixing.shape))
+    terms = dot(jnp.abs(basis), dot(jnp.abs(unmixing), jnp.abs(mixing)))
+    return basis**2 / scale[:, None] <= rank_tolerance(basis.dtype) ** 2 * column_size(terms, scale)[..., None, :]
