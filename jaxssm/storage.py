@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxssm import emissions
 from jaxssm.core import archive, covariance
+from jaxssm.core.results import Result
 from jaxssm.models import (
     arima,
     components,
@@ -23,6 +24,7 @@ from jaxssm.models import (
     tracking,
     transitions,
 )
+from jaxssm.models.base import OnlineState
 
 # The names are part of the file format.
 _FAMILIES = {f"emissions.{name}": getattr(emissions, name) for name in emissions.__all__}
@@ -57,6 +59,8 @@ def save(path: Any, model: Any) -> None:
     A class of your own must be a dataclass or a named tuple, as any `jaxssm.Module` is. Of it and of any function, such
     as that of a `Parameterized`, only the name is written.
     """
+    if isinstance(model, OnlineState | Result):
+        raise ValueError(f"save is for models, and load could not read this {type(model).__name__}. Pickle it instead")
     arrays: list[Any] = []
     archive.write(path, "model", _describe(model, arrays), arrays)
 

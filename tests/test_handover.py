@@ -1,8 +1,9 @@
-"""Filters that are long enough to go on as plain ones once the data has narrowed a diffuse prior."""
+"""Series that are long enough to drop a diffuse prior's columns once the data has narrowed it."""
 
+import jax
 import numpy as np
 import pytest
-from helpers import close, with_gaps
+from helpers import close, directional_derivative, inner, make_lds, random_fields, random_like, with_gaps
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 from jaxssm import LDS, Diffuse
@@ -12,10 +13,10 @@ MODEL = Level(0.3) + Seasonal(12, 0.05) + Regression(1) + Noise(0.5)
 STEPS = 211
 
 
-def intervention(step):
+def intervention(step, steps=STEPS):
     """A series with gaps, and an input whose coefficient stays diffuse until this step."""
     rng = np.random.default_rng(0)
-    y, inputs = with_gaps(rng, rng.normal(size=STEPS).cumsum(), 0.1), 1.0 * (np.arange(STEPS)[:, None] >= step)
+    y, inputs = with_gaps(rng, rng.normal(size=steps).cumsum(), 0.1), 1.0 * (np.arange(steps)[:, None] >= step)
     y[step] = 1
     return y, inputs
 
@@ -37,6 +38,42 @@ def test_filter_and_innovations_agree_with_statsmodels(step):
     close(innovations.value[later], expected.forecasts_error.T[later])
     gain = expected.filtered_state_cov.T @ expected.design.transpose(2, 1, 0) / 0.5
     close(innovations.gain[later], np.where(np.isnan(y)[:, None, None], 0, gain)[later])
+
+
+@pytest.mark.parametrize("step", [31, 500, 1008])
+def test_the_smoother_agrees_with_statsmodels(step):
+    y, inputs = intervention(step, 1009)
+    peer = UnobservedComponents(y, "llevel", seasonal=12, exog=inputs, mle_regression=False, use_exact_diffuse=True)
+    expected, found = peer.smooth([0.5, 0.3, 0.05]).smoother_results, MODEL.smooth(y, inputs)
+    close(found.log_likelihood, expected.llf)
+    close(found.mean, expected.smoothed_state.T)
+    close(found.cov, expected.smoothed_state_cov.T)
+    later = slice(step + 1, None)  # it has no lag-one covariances for the diffuse steps
+    close(found.cross_cov[later], expected.smoothed_state_autocov.transpose(2, 0, 1)[:-1][later])
+
+
+@pytest.mark.slow
+def test_a_batch_of_smoothers_with_a_state_that_stays_diffuse():
+    (y, inputs), lengths = intervention(40, 1009), [1009, 30, 300]
+    batch = MODEL.decompose(np.stack([y[:, None]] * 3), np.stack([inputs] * 3), lengths=lengths)
+    for row, length in enumerate(lengths[1:], 1):
+        alone = MODEL.decompose(y[:length], inputs[:length])
+        for name in alone.mean:
+            close(batch.mean[name][row, :length], alone.mean[name])
+            close(batch.sd[name][row, :length], alone.sd[name])
+
+
+@pytest.mark.slow
+def test_the_gradient(x64):
+    rng = np.random.default_rng(1)
+    model = make_lds(random_fields(rng, 8, 3), initial_cov=Diffuse())
+    y, direction = with_gaps(rng, rng.normal(size=(2111, 3))), random_like(rng, model)
+    y[:150] = y[:150] * [1, np.nan, np.nan]
+    symmetric = {
+        name: getattr(direction, name) + getattr(direction, name).T for name in ("transition_cov", "emission_cov")
+    }
+    direction, function = direction.replace(**symmetric), jax.jit(lambda model: model.log_likelihood(y))
+    close(inner(jax.grad(function)(model), direction), directional_derivative(function, model, direction), 1e-7)
 
 
 @pytest.mark.slow
@@ -69,9 +106,10 @@ def test_a_resumed_constant_in_tiny_units_never_settles():
     close(found.cov / unit**2, [[1 / 4001]])
 
 
-def test_a_state_that_only_rounding_reveals_stays_diffuse():
-    y = np.where(np.arange(200) % 4, np.nan, np.random.default_rng(0).normal(size=200))
-    cosine = np.cos(np.pi / 2)  # 6e-17
-    found = LDS(None, Diffuse(), [[cosine, 1], [-1, cosine]], 0.1 * np.eye(2), [[1, 0]], 1).filter(y)
-    close(found.log_likelihood, UnobservedComponents(y[::4], "llevel", use_exact_diffuse=True).loglike([1, 0.4]))
-    assert np.isinf(found.cov[::4, 1, 1]).all()
+@pytest.mark.slow
+def test_a_resumed_filter_keeps_the_columns_while_its_inputs_are_nearly_collinear():
+    rng, model = np.random.default_rng(3), Regression(2) + Noise(1.0)
+    inputs = rng.normal(size=(1100, 2))
+    inputs[:400, 1] = inputs[:400, 0] + 1e-6 * inputs[:400, 1]
+    y = inputs @ [1, 2] + rng.normal(size=1100)
+    close(1e4 * model.filter(y, 1e4 * inputs, start=model.start()).state.mean, np.linalg.lstsq(inputs, y)[0])

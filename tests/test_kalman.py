@@ -1,5 +1,7 @@
 """The Kalman kernels against the dense joint Gaussian and the textbook's equations."""
 
+import functools
+
 import jax
 import numpy as np
 import oracles
@@ -7,6 +9,7 @@ import pytest
 from helpers import TOLERANCE, close, make_lds, matches_oracle, random_cov, random_fields, trees_close, with_gaps
 from scipy.linalg import solve_discrete_lyapunov
 from statsmodels.tsa.statespace.mlemodel import MLEModel
+from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 from jaxssm import LDS, Diagonal, Diffuse, Stationary, datasets
 
@@ -147,6 +150,28 @@ def test_diffuse_state_that_is_never_observed():
     expected = oracles.dense(fields, Y, diffuse=[True, True])
     matches_oracle(LDS(**fields | {"initial_cov": Diffuse()}), Y, expected)
     assert np.isfinite(LDS(**fields | {"initial_cov": Diffuse()}).forecast(Y, 2).cov).all()
+
+
+def test_a_state_that_only_rounding_reveals_stays_diffuse():
+    y = np.where(np.arange(200) % 4, np.nan, np.random.default_rng(0).normal(size=200))
+    cosine = np.cos(np.pi / 2)  # 6e-17
+    found = LDS(None, Diffuse(), [[cosine, 1], [-1, cosine]], 0.1 * np.eye(2), [[1, 0]], 1).filter(y)
+    close(found.log_likelihood, UnobservedComponents(y[::4], "llevel", use_exact_diffuse=True).loglike([1, 0.4]))
+    assert np.isinf(found.cov[::4, 1, 1]).all()
+
+
+@pytest.mark.parametrize(
+    ("transition", "emission", "gap"),
+    [([[0.5, 1], [0, 0]], [1, 0.3], 1), ([[0.3, 0.7], [0.3, 0.7]], [1, 0.1], 2), ([[0.3, 0.7], [0, 0]], [0.3, 0.7], 0)],
+)
+def test_a_singular_transition_wipes_out_a_diffuse_direction(transition, emission, gap):
+    fields, y = BASE | {"transition": np.array(transition), "emission": np.array([emission])}, Y.copy()
+    y[:gap] = np.nan
+    model, expected = LDS(**fields | {"initial_cov": Diffuse()}), oracles.dense(fields, y, diffuse=[True, True])
+    matches_oracle(model, y, expected)
+    state = functools.reduce(model.step, y, model.start())
+    close(state.log_likelihood, expected.log_likelihood)
+    close(state.cov, expected.filtered_cov[-1])
 
 
 def test_explosive_transition_without_noise_from_a_diffuse_start():

@@ -266,3 +266,13 @@ def test_a_forecast_made_under_vmap_has_intervals():
     mapped = jax.vmap(lambda y: model.forecast(y, 2))(batch)
     close(mapped.interval()[1][1], mapped[1].interval()[1], 1e-5)
     close(mapped[1].interval()[1], model.forecast(batch[1], 2).interval()[1], 1e-4)
+
+
+@pytest.mark.parametrize(("unit", "first"), [(1e13, 0), (1e13, 5), (1e-6, 0)])
+def test_online_regression_in_any_units(unit, first):
+    rng, model = np.random.default_rng(0), Regression(2) + Noise(1.0)
+    inputs, y, state = rng.normal(size=(20, 2)), rng.normal(size=20), model.start()
+    inputs[:first, 0] = 0
+    for value, row in zip(y, inputs * [unit, 1], strict=True):
+        state = model.step(state, value, row)
+    close(state.mean * [unit, 1], np.linalg.lstsq(inputs, y)[0])

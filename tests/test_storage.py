@@ -107,6 +107,13 @@ def test_bad_files_are_refused(message, tmp_path):
         load(path)
 
 
+def test_a_state_is_refused_and_the_earlier_file_stays(tmp_path):
+    save(path := tmp_path / "model.npz", LEVEL)
+    with pytest.raises(ValueError, match="save is for models"):
+        save(path, LEVEL.start())
+    identical(load(path), LEVEL)
+
+
 def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
     save(tmp_path / "model.npz", LEVEL)
     monkeypatch.setattr(archive, "LARGEST_BYTES", 500)

@@ -63,6 +63,19 @@ def split_prior(system: System) -> System:
     return system._replace(initial_cov=narrow + (system.initial_cov - fixed.initial_cov), wide=wide)
 
 
+def rescale(system: System) -> System:
+    """Shrink the scale and the sliver of each state that is still flat on its own, if these steps call for that.
+
+    An online filter learns the units of its inputs only as they come.
+    """
+    wide, scale = system.wide, posterior_variance(lax.stop_gradient(system), len(system.initial_cov))
+    entries = wide.basis != 0
+    shrinks = (entries & wide.flat & (entries.sum(0) == 1)).any(1) & (scale > 0) & (scale < wide.scale)
+    scale = jnp.where(shrinks, scale, wide.scale)
+    factor = jnp.sqrt(scale / wide.scale)
+    return system._replace(initial_cov=system.initial_cov * jnp.outer(factor, factor), wide=wide._replace(scale=scale))
+
+
 def column_size(basis: Array, scale: Array) -> Array:
     """The squared length of each column, with each state measured against its scale."""
     return (basis**2 / scale[:, None]).sum(-2)

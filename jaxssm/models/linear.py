@@ -44,9 +44,9 @@ class LinearModel(Model):
             state.belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0])
         )
         mean, cov, wide = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), state.belief, moved)
-        return system._replace(
-            initial_mean=mean + self._beyond_horizon(state, sequence), initial_cov=cov, wide=wide, diffuse=None
-        ), offset
+        mean += self._beyond_horizon(state, sequence)
+        system = system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None)
+        return system if wide is None or sequence.inputs is None else conditioning.rescale(system), offset
 
     def _log_likelihood(self, sequence: Sequence) -> Array:
         return kernels.log_likelihood(self._system(sequence)[0])
