@@ -1,9 +1,8 @@
 """Series that are long enough to drop a diffuse prior's columns once the data has narrowed it."""
 
-import jax
 import numpy as np
 import pytest
-from helpers import close, directional_derivative, inner, make_lds, random_fields, random_like, with_gaps
+from helpers import close, make_lds, random_fields, with_gaps
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 from jaxssm import LDS, Diffuse
@@ -64,16 +63,13 @@ def test_a_batch_of_smoothers_with_a_state_that_stays_diffuse():
 
 
 @pytest.mark.slow
-def test_the_gradient(x64):
+def test_a_batch_that_shares_its_covariances():
     rng = np.random.default_rng(1)
-    model = make_lds(random_fields(rng, 8, 3), initial_cov=Diffuse())
-    y, direction = with_gaps(rng, rng.normal(size=(2111, 3))), random_like(rng, model)
-    y[:150] = y[:150] * [1, np.nan, np.nan]
-    symmetric = {
-        name: getattr(direction, name) + getattr(direction, name).T for name in ("transition_cov", "emission_cov")
-    }
-    direction, function = direction.replace(**symmetric), jax.jit(lambda model: model.log_likelihood(y))
-    close(inner(jax.grad(function)(model), direction), directional_derivative(function, model, direction), 1e-7)
+    model, y = make_lds(random_fields(rng, 12, 3), initial_cov=Diffuse()), rng.normal(size=(3, 1000, 3))
+    batch, short = model.smooth(y), model.smooth(y[-1, :500])  # the far end is forgotten by then
+    for name in ("mean", "cov", "cross_cov"):
+        close(getattr(batch, name)[-1, :100], getattr(short, name)[:100])
+    close(model.filter(y).cov[-1, 499], short.cov[-1])
 
 
 @pytest.mark.slow

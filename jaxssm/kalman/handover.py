@@ -63,9 +63,7 @@ def forward(
         after, found = segment(done, Head(head.cov, head.columns, head.factor))
         has_ended = (system.length <= done * length) & (done > 0)
         after = after._replace(final=jax.tree.map(partial(jnp.where, has_ended), head.final, after.final))
-        # Covariances do not depend on the data's values, so sequences that share them in the tail do so here too.
-        found = {name: shared(rows[None], results[name][:1].shape) for name, rows in found.items()}
-        return done + 1, after, results | {name: loops.with_piece(results[name], done, found[name]) for name in found}
+        return done + 1, after, segments.with_results(results, done, {name: rows[None] for name, rows in found.items()})
 
     factor = system.in_each_lane(wide.Factor.of, system.wide)
     factor = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, np.broadcast_shapes(leaf.shape, system.lanes)), factor)

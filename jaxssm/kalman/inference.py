@@ -41,14 +41,15 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
     again = plan.shortcuts and entries > KEPT_ENTRIES and len(cut.y) > 2 and not segments.chunk_length(plan, system)
     needed = wanted | ({"mean", "cov", "unknown"} if "smoothed" in wanted else set())
     needed -= set() if plan.flat else {"unknown"}
-    if wanted and again and handover.applies(plan, system, cut):
+    # A fit would spend longer on compiling the handover than it saved.
+    if wanted and wanted <= MOMENTS | {"smoothed"} and again and handover.applies(plan, system, cut):
         log_likelihood, passed = _with_handover(plan, needed, system, cut)
     else:
         log_likelihood, passed = _all_at_once(plan, needed, system, cut, again)
-    found = {"unknown": None, "log_likelihood": log_likelihood} | (_assemble(wanted, system, *passed) if passed else {})
+    found: dict[str, Any] = {"unknown": None} | (_assemble(wanted, system, *passed) if wanted else {})
     if "smoothed" in wanted:
         found["smoothed"] = Moments(found["mean"], found["cov"], found["unknown"])
-    return found
+    return found | {"log_likelihood": log_likelihood}
 
 
 def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments, again: bool) -> tuple[Array, Any]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxssm.core import linalg, loops, parallel, relaxation
 from jaxssm.core.hints import apart, on_cpu
+from jaxssm.core.lanes import shared
 from jaxssm.core.sparse import Square
 from jaxssm.kalman import tabulated
 from jaxssm.kalman.steps import Group
@@ -176,6 +177,15 @@ def blank_results(
     return loops.blank(jax.eval_shape(shapes))
 
 
+def with_results(results: dict[str, Any], index: Array, pieces: dict[str, Any]) -> dict[str, Any]:
+    """Write one segment's. The augmented passes give each lane a copy of a covariance that the plain ones share."""
+
+    def write(whole: Array, piece: Array) -> Array:
+        return loops.with_piece(whole, index, shared(piece, whole.shape))
+
+    return results | {name: jax.tree.map(write, results[name], piece) for name, piece in pieces.items()}
+
+
 def with_steady_state(
     passes: Passes,
     inputs: Any,
@@ -210,7 +220,7 @@ def with_steady_state(
             done, mean, results = state
             mean, result = apart(passes.means)(mean, loops.entry(inputs[1], place(done)), found, constant)
             pieces = joined(jax.tree.map(lambda leaf: leaf[None], result), dict.fromkeys(rows))
-            return done + 1, mean, jax.tree.map(lambda a, b: loops.with_piece(a, place(done), b), results, pieces)
+            return done + 1, mean, with_results(results, place(done), pieces)
 
         done, mean, results = lax.while_loop(is_served, segment, (first, mean, results))
         return done, end, mean, results
