@@ -16,6 +16,7 @@ from jaxssm.kalman.segments import Passes, Plan, Segments
 from jaxssm.kalman.system import Moments, System
 
 KEPT_ENTRIES = 2**17  # of the covariances; beyond this the smoother finds them again
+HANDOVER_ENTRIES = 2**17  # of the columns that go with one covariance pass
 STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", "emission_cov")
 
 
@@ -36,24 +37,30 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
 
 def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     cut = segments.cut(plan, system)
-    # Finding many updates again costs less than sending them through memory, and little in the steady state.
-    entries = len(system.y) * len(system.initial_cov) ** 2 * math.prod(system.covariance_lanes)
-    again = plan.shortcuts and entries > KEPT_ENTRIES and len(cut.y) > 2 and not segments.chunk_length(plan, system)
     needed = wanted | ({"mean", "cov", "unknown"} if "smoothed" in wanted else set())
     needed -= set() if plan.flat else {"unknown"}
-    # A fit would spend longer on compiling the handover than it saved.
-    if wanted and wanted <= MOMENTS | {"smoothed"} and again and handover.applies(plan, system, cut):
+    if _repays_handover(wanted, system) and handover.applies(plan, system, cut):
         log_likelihood, passed = _with_handover(plan, needed, system, cut)
     else:
-        log_likelihood, passed = _all_at_once(plan, needed, system, cut, again)
+        log_likelihood, passed = _all_at_once(plan, needed, system, cut)
     found: dict[str, Any] = {"unknown": None} | (_assemble(wanted, system, *passed) if wanted else {})
     if "smoothed" in wanted:
         found["smoothed"] = Moments(found["mean"], found["cov"], found["unknown"])
     return found | {"log_likelihood": log_likelihood}
 
 
-def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments, again: bool) -> tuple[Array, Any]:
+def _repays_handover(wanted: frozenset[str], system: System) -> bool:
+    """Whether it saves enough for its compilation, which it does not in a fit."""
+    sharing = math.prod(system.lanes) // math.prod(system.covariance_lanes)
+    entries = len(system.y) * len(system.initial_cov) ** 2 * sharing
+    return bool(wanted) and wanted <= MOMENTS | {"smoothed"} and entries > HANDOVER_ENTRIES
+
+
+def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments) -> tuple[Array, Any]:
     """The log-likelihood, and the N, r and results that the backward passes end with."""
+    # Finding many updates again costs less than sending them through memory, and little in the steady state.
+    entries = len(system.y) * len(system.initial_cov) ** 2 * math.prod(system.covariance_lanes)
+    again = plan.shortcuts and entries > KEPT_ENTRIES and len(cut.y) > 2 and not segments.chunk_length(plan, system)
     kept = "start_cov" if again else "cov_updates", "start_mean" if again and plan.careful else "mean_updates"
     terms = ["log_likelihood"] if system.wide is None else ["log_scale", "standardized"]
     trace = filtering.forward(plan, system, cut, frozenset({*terms, *(kept if wanted else ())}))
