@@ -254,3 +254,23 @@ def test_a_score_tells_a_dotted_key_from_a_nested_one():
     params = {"a": {"b": 2.0}, "a.b": 3.0}
     _, scores = automatic_score(lambda p: p["a"]["b"] * p["a.b"], frozenset({"['a']['b']", "['a.b']"}), params)
     assert scores == {"['a']['b']": 3, "['a.b']": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filtered", [0, 2], ids=["step", "filter and step"])
+def test_derivatives_through_a_state_that_is_still_diffuse(filtered, x64):
+    rng = np.random.default_rng(0)
+    model, y = make_lds(random_fields(rng, 3, 1), initial_cov=Diffuse()), rng.normal(size=(6, 1))
+
+    def online(model):
+        state = model.filter(y[:filtered]).state if filtered else model.start()
+        state = jax.lax.scan(lambda state, row: (model.step(state, row), None), state, y[filtered:])[0]
+        return state.log_likelihood + state.mean.sum() + state.cov.sum()
+
+    direction = random_like(rng, model)
+    direction = direction.replace(transition_cov=direction.transition_cov + direction.transition_cov.T)
+    close(
+        inner(jax.jit(jax.grad(online))(model), direction),
+        directional_derivative(jax.jit(online), model, direction),
+        1e-7,
+    )

@@ -174,6 +174,13 @@ def test_a_singular_transition_wipes_out_a_diffuse_direction(transition, emissio
     close(state.cov, expected.filtered_cov[-1])
 
 
+def test_a_diffuse_constant_with_one_very_precise_step(dtype):
+    noise, y = np.ones((10, 1, 1)), np.arange(10, dtype=dtype)
+    noise[5], y[5] = np.finfo(dtype).eps ** 1.5, np.nan
+    found = LDS(None, Diffuse(), 1, 0, 1, noise).filter(y).state
+    close([found.mean[0], found.cov[0, 0]], [np.nanmean(y), 1 / 9], TOLERANCE[dtype])
+
+
 def test_explosive_transition_without_noise_from_a_diffuse_start():
     y = np.random.default_rng(0).normal(size=(400, 1))
     powers = 1.1 ** -np.arange(400.0)[::-1]  # a regression on the last state

@@ -58,7 +58,12 @@ def symmetrize(a: Array) -> Array:
 def tidy(cov: Array) -> Array:
     """A covariance to hand out: exactly symmetric, and with no variance that rounding has made negative."""
     cov = symmetrize(cov)
-    return jnp.where((identity(len(cov), cov) > 0) & (cov < 0), cov - lax.stop_gradient(cov), cov)
+    return zeroed(cov, (identity(len(cov), cov) > 0) & (cov < 0))
+
+
+def zeroed(a: Array, where: Array) -> Array:
+    """With 0 for the entries that are only rounding noise. They keep their derivatives."""
+    return jnp.where(where, a - lax.stop_gradient(a), a)
 
 
 def identity(size: int, like: Array) -> Array:

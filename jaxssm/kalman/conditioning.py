@@ -50,7 +50,7 @@ def split_prior(system: System) -> System:
         return system
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
-    scale = posterior_variance(fixed, size)
+    scale = posterior_variance(fixed, size, typical=True)
     own = diagonal(fixed.initial_cov)
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
 
@@ -66,11 +66,13 @@ def split_prior(system: System) -> System:
 def rescale(system: System) -> System:
     """Shrink the scale and the sliver of each state that is still flat on its own, if these steps call for that.
 
-    An online filter learns the units of its inputs only as they come.
+    An online filter learns the units of its inputs only as they come. Such a state's covariances have no effect.
     """
-    wide, scale = system.wide, posterior_variance(lax.stop_gradient(system), len(system.initial_cov))
+    wide, size = system.wide, len(system.initial_cov)
     entries = wide.basis != 0
-    shrinks = (entries & wide.flat & (entries.sum(0) == 1)).any(1) & (scale > 0) & (scale < wide.scale)
+    is_flat_alone = (entries & wide.flat & (entries.sum(0) == 1)).any(1)
+    scale = posterior_variance(lax.stop_gradient(system), size, typical=True)
+    shrinks = is_flat_alone & (scale > 0) & (scale < wide.scale) & ~jnp.isnan(system.y).all()
     scale = jnp.where(shrinks, scale, wide.scale)
     factor = jnp.sqrt(scale / wide.scale)
     return system._replace(initial_cov=system.initial_cov * jnp.outer(factor, factor), wide=wide._replace(scale=scale))
@@ -85,15 +87,22 @@ def _signal(emission: Array, cov: Array) -> Array:
     return (einsum("tij,tjk->tik", emission, cov) * emission).sum(-1)
 
 
-def posterior_variance(system: System, steps: int) -> Array:
-    """Roughly how well `steps` steps determine each state, and never better than one step of its noise."""
+def posterior_variance(system: System, steps: int, typical: bool = False) -> Array:
+    """Roughly how well `steps` steps with no gaps determine each state, and never better than one step of its noise.
+
+    `typical` steps have the geometric mean of the observation noise, which no single step dominates.
+    """
     transition, noise = system.transition.mean(0), system.transition_cov.mean(0)
     own_noise = (
         system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
     )
     spread = own_noise + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
     weight = reciprocal(spread, spread > 0)
-    weighted = system.emission * (weight.mean(0) if len(system.emission) == 1 else weight)[..., None]
+    if typical and len(weight) > 1:
+        weight = jnp.exp(jnp.log(weight).mean(0, where=weight > 0))
+    elif len(system.emission) == 1:  # the same sum, without a product for each step
+        weight = weight.mean(0)
+    weighted = system.emission * weight[..., None]
     per_step = einsum("tci,tcj->ij", weighted, system.emission) / len(weighted)
     information = diagonal(gramian(transition.T, per_step, steps))
     return jnp.maximum(jnp.where(jnp.isnan(information), 0, 1 / jnp.abs(information)), diagonal(noise))

@@ -80,7 +80,7 @@ def forward(
 
 
 def take_back(head: Head, information: Array, r: Array) -> tuple[Array, Array, Array]:
-    """From the plain smoother's N and r at the handover: those given ε, and δ's posterior given all the data.
+    """From the plain smoother's N and r at the handover: N and r given ε, and the mixing given all the data.
 
     The state there is a + X ε plus noise. The tail moves ε to N(Xᵀ r, I − Xᵀ N X), which is then made standard again.
     """
@@ -89,7 +89,7 @@ def take_back(head: Head, information: Array, r: Array) -> tuple[Array, Array, A
     lower, variance, inverse = ldl(jnp.eye(len(r), dtype=r.dtype) - symmetrize(dot(spread.T, pulled)))
     explained = dot(pulled, inverse.T) * reciprocal(root(variance), variance > 0)
     update = jnp.hstack([dot(spread.T, r), lower * root(variance)])
-    mixing = dot(head.mixing, jnp.vstack([head.mixing[:1], update]))
+    mixing = dot(head.mixing, jnp.vstack([jnp.eye(1, len(r) + 1, dtype=r.dtype), update]))
     return information + dot(explained, explained.T), jnp.hstack([r, -explained]), mixing
 
 
@@ -113,4 +113,5 @@ def _resolve(
 def _is_wide(head: Head, pinned: Array) -> Array:
     """Whether δ still dominates a variance that is too wide for a plain filter, beside what the data will pin it to."""
     _, cov, unknown = head.following.moments()
-    return unknown.any() | is_wide(cov - 2 * head.cov, pinned)
+    from_prior = cov - head.cov
+    return unknown.any() | is_wide(from_prior - head.cov, pinned)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.lanes import lane_shape
-from jaxssm.core.linalg import dot, einsum, from_lanes, tidy, to_lanes
+from jaxssm.core.linalg import dot, einsum, from_lanes, tidy, to_lanes, zeroed
 from jaxssm.core.loops import before
 
 
@@ -46,7 +46,7 @@ class WidePart(NamedTuple):
         """The part of matrix @ z. A flat direction that cancels but for rounding cancels exactly."""
         basis, bound = dot(matrix, self.basis), dot(jnp.abs(matrix), jnp.abs(self.basis))
         cancels = self.flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
-        return self._replace(basis=jnp.where(cancels, 0, basis))
+        return self._replace(basis=zeroed(basis, cancels))
 
 
 class Belief(NamedTuple):

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import dot, einsum, matmul
+from jaxssm.core.linalg import dot, einsum, matmul, zeroed
 from jaxssm.core.loops import fold, scan
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import column_size
@@ -119,15 +119,19 @@ def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tup
     resolved = resolve(*primals)
     mixing = resolved.mixing.at[:, :, 1:].multiply(~resolved.flat[:, None])
     unknown = resolved.mixing - mixing
+    along_unknown = dot(unknown.mT, resolved.mixing)
     mixing -= einsum("sij,skj,skl->sil", unknown, unknown, mixing)  # the pseudo-inverse, where some δ stay flat
     if len(rows) == 1:
-        direct, half = jnp.zeros(1, rows.dtype), einsum("sri,srj->sij", dot(rows, mixing), dot(change, mixing))
+        direct = jnp.zeros(1, rows.dtype)
+        half = einsum("sri,srj->sij", dot(rows, mixing), dot(change, mixing + unknown))
     else:
         gram = einsum("sri,srj->sij", rows, change)
         direct, gram = gram[:, 0, 0], gram.at[:, 0, 0].set(0)  # the one entry that would grow with the series
-        half = einsum("sij,sik,skl->sjl", mixing, jnp.cumsum(gram, 0), mixing)
+        half = einsum("sij,sik,skl->sjl", mixing, jnp.cumsum(gram, 0), mixing + unknown)
+    turn = dot(half, along_unknown)  # the flat directions turn so as to stay unobserved
+    half = half.at[:, :, 1:].multiply(~resolved.flat[:, None])
     log_weight = -direct - jnp.diff(jnp.trace(half, axis1=1, axis2=2), prepend=jnp.zeros(1, rows.dtype))
-    pull = (half + half.mT)[:, 1:].at[:, :, 1:].multiply(0.5)
+    pull = (half + half.mT)[:, 1:].at[:, :, 1:].multiply(0.5) + turn[:, 1:]
     no_change = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.typeof(leaf).to_tangent_aval().dtype), resolved)
     return resolved, no_change._replace(mixing=-dot(mixing[:, :, 1:], pull), log_weight=log_weight)
 
@@ -137,12 +141,12 @@ def integrate(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WideP
     basis = columns[..., 1:]
     fixed = lax.stop_gradient((basis, mixing[..., 1:, 1:], prior.scale))
     is_rounding = lax.cond(anywhere(flat), _is_rounding, lambda *_: jnp.zeros(basis.shape, bool), *fixed)
-    basis = jnp.where(flat[..., None, :] & is_rounding, 0, basis)
+    basis = zeroed(basis, flat[..., None, :] & is_rounding)
     return Belief(columns[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
 
 
 def _is_rounding(basis: Array, mixing: Array, scale: Array) -> Array:
-    """Which entries are tiny beside the columns for δ that were mixed into theirs.
+    """Which entries of X @ mixing, for an upper triangular mixing, are tiny beside their column of |X| @ |mixing|.
 
     A whole column is, once a singular transition has wiped out its direction.
     """
