@@ -2,10 +2,16 @@
 
 import jax
 import numpy as np
+import pytest
 
 from jaxssm import HMM, LDS, Diagonal, emissions
 
 TOLERANCE = {np.float64: 1e-8, np.float32: 1e-3}
+
+
+def slow(*values):
+    """One case of a test, left out of the default run."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def close(actual, expected, tolerance=1e-8, scale=None):

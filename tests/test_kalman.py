@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import TOLERANCE, close, make_lds, matches_oracle, random_cov, random_fields, trees_close, with_gaps
+from helpers import TOLERANCE, close, make_lds, matches_oracle, random_cov, random_fields, slow, trees_close, with_gaps
 from scipy.linalg import solve_discrete_lyapunov
 from statsmodels.tsa.statespace.mlemodel import MLEModel
 from statsmodels.tsa.statespace.structural import UnobservedComponents
@@ -120,7 +120,7 @@ def test_a_million_float32_steps():
     close(single, model.log_likelihood(y.astype(float)), 1e-6)
 
 
-@pytest.mark.parametrize(("n", "m", "diagonal"), [(1, 1, False), (3, 2, True), (2, 3, False), (1, 4, True)])
+@pytest.mark.parametrize(("n", "m", "diagonal"), [slow(1, 1, False), (3, 2, True), slow(2, 3, False), slow(1, 4, True)])
 def test_random_scales_ranks_and_gaps(n, m, diagonal):
     for seed in range(8):
         rng = np.random.default_rng(seed)
@@ -133,7 +133,7 @@ def test_random_scales_ranks_and_gaps(n, m, diagonal):
         matches_oracle(make_lds(fields, diagonal), y, oracles.dense(fields, y))
 
 
-@pytest.mark.parametrize("diffuse", [[True, True, True], [True, False, True]])
+@pytest.mark.parametrize("diffuse", [[True, True, True], slow([True, False, True])])
 def test_diffuse_start_with_gaps_at_the_start(diffuse, dtype):
     for seed in range(4):
         rng = np.random.default_rng(seed)
@@ -160,6 +160,7 @@ def test_a_state_that_only_rounding_reveals_stays_diffuse():
     assert np.isinf(found.cov[::4, 1, 1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transition", "emission", "gap"),
     [([[0.5, 1], [0, 0]], [1, 0.3], 1), ([[0.3, 0.7], [0.3, 0.7]], [1, 0.1], 2), ([[0.3, 0.7], [0, 0]], [0.3, 0.7], 0)],
@@ -232,6 +233,7 @@ def test_long_series_with_steady_stretches_between_gaps(n, m, diagonal, steps):
     matches_oracle(model, complete, oracles.kalman(fields, complete), filtering=False)
 
 
+@pytest.mark.slow
 def test_parallel_in_time():
     rng = np.random.default_rng(4)
     fields = random_fields(rng, 3, 2, steps=150)
@@ -401,7 +403,9 @@ def test_the_steady_state_when_the_data_determines_some_states_exactly():
     close(found.cov, expected.smoothed_state_cov.T)
 
 
-@pytest.mark.parametrize(("steps", "width"), [(1201, 1), (1216, 1), (1201, 1e5)], ids=["prime", "round", "wide prior"])
+@pytest.mark.parametrize(
+    ("steps", "width"), [(1201, 1), (1216, 1), slow(1201, 1e5)], ids=["prime", "round", "wide prior"]
+)
 def test_a_smoother_that_finds_its_segments_again(steps, width):
     rng = np.random.default_rng(11)
     fields = random_fields(rng, 15, 4, diagonal=True)

@@ -5,7 +5,7 @@ import numpy as np
 import oracles
 import pytest
 import statsmodels.api as sm
-from helpers import close, gaussian_hmm, make_lds, random_fields, unit_gaussian, with_gaps
+from helpers import close, gaussian_hmm, make_lds, random_fields, slow, unit_gaussian, with_gaps
 from scipy import stats
 from scipy.linalg import expm
 
@@ -66,6 +66,7 @@ def test_a_cycle_is_recovered():
     assert [model.cycle.period, model.cycle.damping, model.noise.variance] == pytest.approx([12, 0.95, 0.5], rel=0.15)
 
 
+@pytest.mark.slow
 def test_co2_fits_and_forecasts_in_three_lines():
     y = datasets.co2().values
     model = fit(Trend() + Seasonal(365.25 / 7), y[:-52]).model
@@ -132,7 +133,7 @@ def online_case(name):
     return make_lds(fields, initial_cov=fields["initial_cov"] * (1e12 if name == "wide" else 1)), y, inputs
 
 
-@pytest.mark.parametrize("name", ["lds", "wide", "tracker", "hmm", "lost state"])
+@pytest.mark.parametrize("name", ["lds", slow("wide"), slow("tracker"), "hmm", "lost state"])
 def test_online_steps_and_resumed_filters_equal_the_batch_filter(name):
     model, y, inputs = online_case(name)
     rows = lambda index: (y[index], None if inputs is None else inputs[index])  # noqa: E731
