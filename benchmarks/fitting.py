@@ -118,7 +118,7 @@ def timed(function):
     started = time.perf_counter()
     try:
         value = float(function())
-    except (ValueError, np.linalg.LinAlgError):
+    except ValueError, np.linalg.LinAlgError:
         value = np.nan
     return value, time.perf_counter() - started
 

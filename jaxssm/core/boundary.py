@@ -33,12 +33,12 @@ class Precision(NamedTuple):
     on_host: bool
 
     @classmethod
-    def of(cls, dtype: Any, on_host: bool) -> "Precision":
+    def of(cls, dtype: Any, on_host: bool) -> Precision:
         on_host = on_host and not inside_transformation()
         return cls(np.dtype(dtype) if on_host else jax.dtypes.canonicalize_dtype(dtype), on_host)
 
     @classmethod
-    def of_tree(cls, tree: Any) -> "Precision":
+    def of_tree(cls, tree: Any) -> Precision:
         dtypes = {
             jnp.result_type(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf).dtype
             for leaf in jax.tree.leaves(tree)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxssm.core.constraints import Covariance
-from jaxssm.core.module import Form, Module, Parameter, Tree, parameters, with_values
+from jaxssm.core.module import Form, Module, Parameter, parameters, with_values
 
 
 def axis_sizes(module: Module, path: str = "") -> dict[str, int]:
@@ -56,7 +56,7 @@ def check_values(model: Any) -> None:
             leaf.constraint.check(leaf.path, np.asarray(leaf.value))
 
 
-def poison(model: Tree, paths: frozenset[str]) -> Tree:
+def poison[Tree](model: Tree, paths: frozenset[str]) -> Tree:
     """Turn each of these parameters to NaN if it is outside its domain."""
 
     def guarded(leaf: Parameter) -> Any:

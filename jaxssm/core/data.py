@@ -9,7 +9,7 @@ import numpy as np
 from jaxssm.core.arrays import as_floats, is_pandas, is_traced, namespace
 from jaxssm.core.checks import TIME_RULE
 
-Fault = tuple[str, np.ndarray, str]  # "y" or "inputs", a mask of its bad entries, and the rule that they break
+type Fault = tuple[str, np.ndarray, str]  # "y" or "inputs", a mask of its bad entries, and the rule that they break
 
 
 class Interface(NamedTuple):

@@ -1,17 +1,15 @@
 """Derivative rules that let a kernel be fast without losing `grad`, `jvp` or `hessian`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-Result = TypeVar("Result")
 
-
-def differentiate_as(
+def differentiate_as[Result](
     plain: Callable[..., Result], tuned: Callable[..., Result], *, tuned_value: bool = False
 ) -> Callable[..., Result]:
     """`tuned`, with the derivatives of `plain`, which computes the same values without shortcuts.

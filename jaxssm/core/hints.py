@@ -2,16 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Tree = TypeVar("Tree")
-
-# On a CPU, XLA compiles a loop as one kernel if its body is light enough, which from 0.12 covers nearly all of ours.
-FUSES_LOOPS = jax.version.__version_info__ >= (0, 12)
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
 ONE_KERNEL_ENTRIES = 2**14  # in the arguments and results of a call that is worth compiling as one kernel
 SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
@@ -21,20 +17,14 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def once(tree: Tree) -> Tree:
+def once[Tree](tree: Tree) -> Tree:
     """Stop XLA from recomputing a value for each of its uses."""
-    tree = lax.optimization_barrier(tree)
-    return tree if FUSES_LOOPS or not on_cpu() else jax.tree.map(_as_if_costly, tree)
-
-
-def _as_if_costly(a: Array) -> Array:
-    """Older versions drop barriers, but never repeat a division. This one is by a 1 that only LLVM sees through."""
-    return a / (jnp.isnan(a).astype(jnp.int32) | 1).astype(a.dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a
+    return lax.optimization_barrier(tree)
 
 
 def vectorized(a: Array) -> Array:
     """`once`, and by vector code even if the rows are short. LLVM unrolls only the innermost loop, so add one."""
-    if FUSES_LOOPS and on_cpu() and a.shape[-1] in SHORT_ROWS and 2 * a.size < LIBRARY_SUM:
+    if on_cpu() and a.shape[-1] in SHORT_ROWS and 2 * a.size < LIBRARY_SUM:
         a = jnp.where(jnp.arange(2).reshape(2, *(1,) * a.ndim) == 0, a, 0).sum(0)
     return once(a)
 
@@ -45,7 +35,7 @@ def once_if_large(a: Array) -> Array:
 
 
 def fills_one_vector(row: int) -> bool:
-    return FUSES_LOOPS and on_cpu() and row == 4
+    return on_cpu() and row == 4
 
 
 def sum_by_loop(a: Array, axis: int) -> Array:
@@ -53,20 +43,20 @@ def sum_by_loop(a: Array, axis: int) -> Array:
     return lax.reduce(a, jnp.zeros((), a.dtype), lambda x, y: jnp.where(jnp.isnan(x), x, x + y), [axis])
 
 
-def move_axis(tree: Tree, source: int, destination: int) -> Tree:
+def move_axis[Tree](tree: Tree, source: int, destination: int) -> Tree:
     """From first to last or back, in a kernel of its own. Merged with others it is several times slower on a CPU."""
 
     def move(a: Array) -> Array:
         if not on_cpu():
             return once(jnp.moveaxis(a, 0, -1)) if source == 0 else jnp.moveaxis(once(a), -1, 0)
-        moved, lanes = jnp.moveaxis(lax.optimization_barrier(a), source, destination), a.shape[source]
+        moved, lanes = jnp.moveaxis(once(a), source, destination), a.shape[source]
         rows = (lanes, a.size // lanes) if destination == 0 else (a.size // lanes, lanes)
-        return lax.optimization_barrier(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
+        return once(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
 
     return jax.tree.map(move, tree)
 
 
-def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
+def apart[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
     """The function inside a branch that is always taken.
 
     In a loop that also touches large arrays, XLA would hand its small kernels to other threads, at a loss.
@@ -75,12 +65,12 @@ def apart(function: Callable[..., Tree]) -> Callable[..., Tree]:
     def never(*args: Any) -> Tree:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
 
-    return partial(lax.cond, lax.optimization_barrier(True), function, never) if FUSES_LOOPS and on_cpu() else function
+    return partial(lax.cond, once(True), function, never) if on_cpu() else function
 
 
-def in_one_kernel(function: Callable[..., Tree], *args: Any) -> Tree:
+def in_one_kernel[Tree](function: Callable[..., Tree], *args: Any) -> Tree:
     """A small call as the body of a loop that runs once, because its separate kernels would wake other threads."""
-    if not (FUSES_LOOPS and on_cpu()):
+    if not on_cpu():
         return function(*args)
     function = jax.jit(function)  # traced once, for its shapes and for the call
     shapes = jax.eval_shape(function, *args)
@@ -89,7 +79,7 @@ def in_one_kernel(function: Callable[..., Tree], *args: Any) -> Tree:
 
     def body(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
         # The barrier stops XLA from moving the work out of the loop.
-        return ~state[0], function(*lax.optimization_barrier((args, state[0]))[0])
+        return ~state[0], function(*once((args, state[0]))[0])
 
     start = lax.optimization_barrier(True), jax.tree.map(jnp.zeros_like, shapes)
     return lax.while_loop(lambda state: state[0], body, start)[1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,8 @@ from jaxssm.core.derivatives import automatic_score, differentiate_as, with_scor
 from jaxssm.core.hints import move_axis, on_cpu
 from jaxssm.core.loops import each_row
 
-Problem = TypeVar("Problem")
-Result = TypeVar("Result")
 
-
-def vectorize(
+def vectorize[Problem, Result](
     kernel: Callable[[Problem], Result], width: Callable[[Problem], int], often_equal: tuple[str, ...] = ()
 ) -> Callable[[Problem], Result]:
     """The kernel for one problem, a named tuple of arrays, such that any nest of `vmap`s runs in its lanes.
@@ -30,7 +27,9 @@ def vectorize(
     return _over_blocks(partial(_in_lanes, kernel), width, often_equal)
 
 
-def blockwise(function: Callable[[Problem], Result], width: Callable[[Problem], int]) -> Callable[[Problem], Result]:
+def blockwise[Problem, Result](
+    function: Callable[[Problem], Result], width: Callable[[Problem], int]
+) -> Callable[[Problem], Result]:
     """An ordinary function of one problem, which under `vmap` on a CPU runs on one block of the batch at a time.
 
     Its intermediate arrays then stay small. Large ones cost more in page faults than in arithmetic.
@@ -38,7 +37,7 @@ def blockwise(function: Callable[[Problem], Result], width: Callable[[Problem], 
     return differentiate_as(function, _over_blocks(partial(_by_vmap, function), width, ()))
 
 
-def blockwise_scalar(
+def blockwise_scalar[Problem](
     function: Callable[[Problem], Array], width: Callable[[Problem], int], gradient_width: Callable[[Problem], int]
 ) -> Callable[..., Array]:
     """`blockwise` for a scalar, whose gradient is then also found block by block, for each problem on its own."""

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import FUSES_LOOPS, LIBRARY_SUM, on_cpu, once, once_if_large, vectorized
+from jaxssm.core.hints import LIBRARY_SUM, on_cpu, once, once_if_large, vectorized
 from jaxssm.core.loops import entry, fold, scan
 from jaxssm.core.routes import anywhere
 
@@ -24,8 +24,8 @@ LONGEST_SEARCH = 128  # the same, for a maximum, which XLA would find one entry 
 REDUCED_PRODUCT = 2000  # multiplications below which a product without lanes is a plain reduction
 BLAS_PRODUCT = 9000  # multiplications from which it goes to BLAS
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
-BLAS_VECTOR = 8  # length from which a lone vector does
-LAPACK_SIZE = 25 if FUSES_LOOPS else 8
+BLAS_VECTOR = 16  # rows and columns from which a matrix times a lone vector does
+LAPACK_SIZE = 25
 LOG_2PI = math.log(2 * math.pi)
 
 einsum = functools.partial(jnp.einsum, precision="highest")  # GPUs would otherwise drop float32 to TF32
@@ -34,12 +34,6 @@ dot = functools.partial(jnp.matmul, precision="highest")
 
 def transpose(a: Array) -> Array:
     return a.swapaxes(0, 1)
-
-
-def left_transpose(a: Array) -> Array:
-    """aᵀ as the left factor of a product. Older versions of XLA have a slow library for that, unless it is copied."""
-    is_slow = on_cpu() and not FUSES_LOOPS and a.ndim == 2 and a.size >= BLAS_SHARED
-    return once(transpose(a)) if is_slow else transpose(a)
 
 
 def to_lanes(a: Array) -> Array:
@@ -120,12 +114,11 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
         return _reduce(plus, times(a[:, :, None], b[None]), 1)
     if min(rows, columns) > 4 and b_lanes == 1:
         b = once(b)  # so that its rows are contiguous, even if it is a transpose
-    is_small = size < REDUCED_PRODUCT if FUSES_LOOPS else min(rows, columns) == 1
     if terms > (LONGEST_SUM if plus is jnp.add else LONGEST_SEARCH) or (
-        plus is jnp.add and a_lanes == b_lanes == 1 and is_small
+        plus is jnp.add and a_lanes == b_lanes == 1 and size < REDUCED_PRODUCT
     ):
         product = _reduce(plus, times(a[:, :, None], b[None]), 1)
-        return once(product) if size > 64 and FUSES_LOOPS else product  # older versions never repeat a reduction
+        return once(product) if size > 64 else product
     parts = [times(a[:, k, None], b[k]) for k in range(terms)]
     return once(functools.reduce(plus, parts) if plus is jnp.add else _in_pairs(plus, parts))
 
@@ -140,20 +133,20 @@ def _suits_dot(rows: int, terms: int, columns: int, lanes: int) -> bool:
     if lanes > 1:
         return rows * terms >= BLAS_SHARED
     if columns == 1:
-        return min(rows, terms) >= 2 * BLAS_VECTOR
+        return min(rows, terms) >= BLAS_VECTOR
     return rows * terms * columns >= (BLAS_PRODUCT if terms <= 24 else REDUCED_PRODUCT)
 
 
 def inner(a: Array, b: Array) -> Array:
     """aᵀ @ b. For a lone vector b, summing a's rows where they lie beats a product, which would copy them first."""
     if b.size == len(b) > 1 and a.size < LIBRARY_SUM and math.prod(a.shape[2:]) == 1:
-        return lax.optimization_barrier((a * b).sum(0)[:, None])
-    return matmul(transpose(a) if b.shape[1] == 1 else left_transpose(a), b)
+        return once((a * b).sum(0)[:, None])
+    return matmul(transpose(a), b)
 
 
 def vecmat(vector: Array, matrix: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -> Array:
     """vector @ matrix. Without lanes this order is the quick one, since it runs along the matrix's rows."""
-    if plus is jnp.add and matrix.ndim == 2 and (FUSES_LOOPS or len(vector) >= BLAS_VECTOR):
+    if plus is jnp.add and matrix.ndim == 2:
         return _vector_dot(vector, matrix)
     if plus is jnp.add and math.prod(matrix.shape[2:]) == 1 and matrix.size >= BLAS_SHARED:
         return einsum("j...,jk->k...", vector, matrix.reshape(matrix.shape[:2]))

@@ -7,19 +7,18 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import FUSES_LOOPS, on_cpu
+from jaxssm.core.hints import on_cpu
 
-Carry = TypeVar("Carry")
-Step = Callable[[Carry, Any], tuple[Carry, Any]]
+type Step = Callable[[Any, Any], tuple[Any, Any]]  # (carry, x) to (carry, y)
 
 # Loops that XLA does not compile as one kernel run much faster if all their buffers are below this many bytes.
-SMALL_BUFFER = 2**14 if FUSES_LOOPS else 2**9
+SMALL_BUFFER = 2**14
 UNROLLED_STEPS = 3
 
 _take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
@@ -29,14 +28,13 @@ def count_steps(xs: Any) -> int:
     return max(len(leaf) for leaf in jax.tree.leaves(xs))
 
 
-def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False, stride: int = 1) -> tuple[Carry, Any]:
-    """`lax.scan` with `stride` steps in each iteration. A heavy loop runs in chunks, to keep its buffers small."""
-    steps, carried = count_steps(xs), jax.tree.leaves(carry)
-    sizes = [leaf.size for leaf in carried]
+def scan[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False, stride: int = 1) -> tuple[Carry, Any]:
+    """`lax.scan` with `stride` steps in each iteration. Several make it run in chunks, to keep its buffers small."""
+    steps = count_steps(xs)
+    sizes = [leaf.size for leaf in jax.tree.leaves(carry)]
     sizes += [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs) if len(leaf) > 1]
     longest = SMALL_BUFFER // (8 * max(sizes))
-    is_light = stride == 1 if FUSES_LOOPS else all(max(leaf.shape, default=1) == leaf.size for leaf in carried)
-    if is_light or longest < 4 or steps <= longest or not on_cpu():
+    if stride == 1 or longest < 4 or steps <= longest or not on_cpu():
         return fold(step, carry, xs, reverse=reverse, unroll=1, stride=stride)
     length = piece_length(steps, longest)
     if steps % length:
@@ -46,21 +44,6 @@ def scan(step: Step, carry: Carry, xs: Any, *, reverse: bool = False, stride: in
     return carry, join(ys, steps)
 
 
-def scan_and_finish(
-    step: Step, finish: Callable[[Any, Any], Any], carry: Carry, xs: Any, *, reverse: bool = False
-) -> tuple[Carry, Any]:
-    """`scan`, and finish(x, y) for each step. Where every operation in a loop is a call, that is done outside it."""
-
-    def finished(carry: Carry, x: Any) -> tuple[Carry, Any]:
-        carry, y = step(carry, x)
-        return carry, finish(x, y)
-
-    if FUSES_LOOPS or not on_cpu():
-        return scan(finished, carry, xs, reverse=reverse)
-    carry, ys = scan(step, carry, xs, reverse=reverse)
-    return carry, each_row(finish, xs, ys)
-
-
 def each_row(function: Callable[..., Any], *args: Any) -> Any:
     """`vmap`, over the arrays with more than one row. The others hold for all."""
     axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, args)
@@ -68,12 +51,12 @@ def each_row(function: Callable[..., Any], *args: Any) -> Any:
     return jax.vmap(function, axes, axis_size=count_steps(args))(*rows)
 
 
-def _unless_padding(step: Step, carry: Carry, x: tuple[Any, Array]) -> tuple[Carry, Any]:
+def _unless_padding[Carry](step: Step, carry: Carry, x: tuple[Any, Array]) -> tuple[Carry, Any]:
     stepped, y = step(carry, x[0])
     return jax.tree.map(lambda new, old: jnp.where(x[1], new, old), stepped, carry), y
 
 
-def fold(
+def fold[Carry](
     step: Step, carry: Carry, xs: Any, *, reverse: bool = False, unroll: int = UNROLLED_STEPS, stride: int = 1
 ) -> tuple[Carry, Any]:
     """A flat scan, written out when it has at most `unroll` steps."""

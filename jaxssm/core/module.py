@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import numpy as np
 
 from jaxssm.core.arrays import as_floats
 from jaxssm.core.constraints import Real
-
-Tree = TypeVar("Tree")
 
 
 class Spec(NamedTuple):
@@ -134,7 +132,7 @@ def part(tree: Any, path: str) -> Any:
     return tree
 
 
-def with_values(tree: Tree, values: Mapping[str, Any]) -> Tree:
+def with_values[Tree](tree: Tree, values: Mapping[str, Any]) -> Tree:
     """The tree with the leaves at some paths replaced."""
     return jax.tree.unflatten(
         jax.tree.structure(tree), [values.get(leaf.path, leaf.value) for leaf in parameters(tree)]

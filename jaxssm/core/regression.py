@@ -29,7 +29,7 @@ class Regression(Statistic):
     tally: Array
 
     @classmethod
-    def of(cls, model: Any, paths: tuple[str, ...], count: Array, xx: Array, ex: Array, ee: Array) -> "Regression":
+    def of(cls, model: Any, paths: tuple[str, ...], count: Array, xx: Array, ex: Array, ee: Array) -> Regression:
         return cls(paths, count, xx, ex, ee, _weights(model, paths, ex), jnp.ones((), ex.dtype))
 
     @property

@@ -14,8 +14,8 @@ from jax import Array, lax
 
 from jaxssm.core import loops
 from jaxssm.core.hints import move_axis, on_cpu
-from jaxssm.core.loops import Carry, Step, blank, count_steps, entry, join, split, with_piece
-from jaxssm.core.routes import Result, undefined
+from jaxssm.core.loops import Step, blank, count_steps, entry, join, split, with_piece
+from jaxssm.core.routes import undefined
 
 CHUNKS = 40  # the fewest lanes that XLA compiles well; longer chunks have more time to forget
 SEGMENT = 32  # steps; a chunk is a whole number of these, and is compared at least this often
@@ -27,7 +27,7 @@ def chunk_length(requested: bool | None, steps: int) -> int | None:
     return -(-steps // (CHUNKS * SEGMENT)) * SEGMENT if requested is None and on_cpu() and steps >= SHORTEST else None
 
 
-def attempt(
+def attempt[Result](
     worthwhile: Array, in_chunks: Callable[[], tuple[Array, Result]], sequential: Callable[[], Result]
 ) -> Result:
     """`in_chunks` gives a number that is NaN if they did not agree, and the result."""
@@ -49,7 +49,7 @@ def steps_left(length: Array, chunk: int, steps: int) -> Array:
     return length - jnp.arange(0, steps, chunk, dtype=length.dtype)
 
 
-def fold(
+def fold[Carry](
     step: Step, first: Carry, segments: Any, agree: Callable[[Carry, Carry], Array], *, reverse: bool = False
 ) -> tuple[Carry, Any]:
     """Scan over segments, in lanes that follow one another in time. `first` is also the guess for each lane.

@@ -5,14 +5,12 @@ that compilation by assuming a route. A wrong assumption gives a log-likelihood 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-
-Result = TypeVar("Result")
 
 
 class Route(NamedTuple):
@@ -42,7 +40,7 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
 
 
-def undefined(function: Callable[..., Result]) -> Callable[..., Result]:
+def undefined[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """A stand-in that returns NaN in the shape of the function's result."""
 
     def fill(leaf: Any) -> Array:
@@ -51,7 +49,7 @@ def undefined(function: Callable[..., Result]) -> Callable[..., Result]:
     return lambda *args: jax.tree.map(fill, jax.eval_shape(function, *args))
 
 
-def choose(
+def choose[Result](
     assumed: Route,
     is_hard: Callable[..., Array],
     careful: Callable[..., Result],
@@ -67,7 +65,7 @@ def choose(
     return lax.cond(anywhere(is_hard(*lax.stop_gradient(args))), careful, fast, *args)
 
 
-def retry(assumed: Route, careful: Callable[..., Result], fast: Callable[..., Any], *args: Any) -> Result:
+def retry[Result](assumed: Route, careful: Callable[..., Result], fast: Callable[..., Any], *args: Any) -> Result:
     """Run the fast kernel, and then the careful one if the fast one's log-likelihood is NaN for any sequence."""
     if assumed.careful is not None:
         return (careful if assumed.careful else fast)(*args)

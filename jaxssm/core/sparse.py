@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxssm.core.hints import on_cpu, once
-from jaxssm.core.linalg import inner, left_transpose, matmul, symmetrize, transpose
+from jaxssm.core.linalg import inner, matmul, symmetrize, transpose
 
 MOST_DENSE_ROWS = 8  # each compiles on its own
 DENSE_TERMS = 4  # a term that is looked up costs about as much as this many of a dense product
@@ -69,8 +69,8 @@ class Square(NamedTuple):
         whole = matmul(half, transpose(self.values)) if self.pattern is None else self.times(transpose(half))
         return half, symmetrize(whole)
 
-    def transposed(self) -> "Square":
-        return Square(left_transpose(self.values), self.pattern and self.pattern.transposed())
+    def transposed(self) -> Square:
+        return Square(transpose(self.values), self.pattern and self.pattern.transposed())
 
 
 def _cheapest(mask: np.ndarray) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from jaxssm.core.module import Module, is_within, part, static
 
 # keep(field, estimate, count) stores the estimate where the field is free and has data, and returns the field's new
 # value.
-Keep = Callable[[str, Array, Array], Array]
+type Keep = Callable[[str, Array, Array], Array]
 
 
 class Freedom(Module):

@@ -69,7 +69,7 @@ def _direct_log_prob(normal: Normal) -> Array:
 
     if fills_one_vector(len(variances)) and normal.y.shape[1] <= DIRECT_CHANNELS:
         return sum_by_loop(term(normal.y[:, :, None], *parameters), 1)
-    return sum(map(term, jnp.split(normal.y, normal.y.shape[1], 1), *parameters))  # type: ignore[return-value]
+    return sum(map(term, jnp.split(normal.y, normal.y.shape[1], 1), *parameters, strict=True))  # type: ignore[return-value]
 
 
 def moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:

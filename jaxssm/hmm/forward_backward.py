@@ -14,7 +14,7 @@ from jaxssm.core.linalg import larger, reduce_axis
 from jaxssm.core.loops import Step, fold, join, split
 from jaxssm.hmm.band import Band, look_up, spread
 from jaxssm.hmm.chain import Chain, Link, Plan
-from jaxssm.hmm.numbers import Logarithmic, Number, Scaled
+from jaxssm.hmm.numbers import Logarithmic, Scaled
 from jaxssm.hmm.scans import scan_messages
 
 AT_ONCE_ENTRIES = 2**20
@@ -45,7 +45,9 @@ class Passage(NamedTuple):
     total: Any  # its sum, c_n
 
 
-def propagate(protect: Callable[[Number], Number], incoming: Number, link: Link) -> tuple[Number, Passage]:
+def propagate[Number: (Scaled, Logarithmic)](
+    protect: Callable[[Number], Number], incoming: Number, link: Link
+) -> tuple[Number, Passage]:
     """A step of both recursions. Dividing by the sum a step late overlaps that with the product."""
     matrix = link.matrix
     if isinstance(matrix, Band):
@@ -58,7 +60,9 @@ def propagate(protect: Callable[[Number], Number], incoming: Number, link: Link)
     return message, Passage(incoming, moved, moved / scale, message, message.sum(0))
 
 
-def infer(number: type[Number], wanted: frozenset[str], plan: Plan, chain: Chain) -> Inference:
+def infer[Number: (Scaled, Logarithmic)](
+    number: type[Number], wanted: frozenset[str], plan: Plan, chain: Chain
+) -> Inference:
     """The log-likelihood and the wanted fields of `Inference`, in the given arithmetic.
 
     Underflow can lose a state for good. A forward pass alone gives up if any state comes near it. With a backward pass
@@ -107,7 +111,7 @@ def infer(number: type[Number], wanted: frozenset[str], plan: Plan, chain: Chain
     return Inference(log_likelihood, **{name: found[name] for name in wanted})
 
 
-def _forward(
+def _forward[Number: (Scaled, Logarithmic)](
     number: type[Number], wanted: frozenset[str], chunk: int | None, message: Number, segment: tuple[Link, Array]
 ) -> tuple[Number, dict[str, Any]]:
     links, active = segment
@@ -128,7 +132,7 @@ def _forward(
     return message, kept | {"log_likelihood": reduce_axis(jnp.add, log_normalizers)[None]}
 
 
-def _backward(
+def _backward[Number: (Scaled, Logarithmic)](
     number: type[Number], wanted: frozenset[str], chunk: int | None, carry: Any, segment: tuple[Link, Array, Number]
 ) -> tuple[Any, dict[str, Array]]:
     """The carry is the message, and the results that are summed over time. `alarm` is 0, or NaN for giving up."""
@@ -158,7 +162,9 @@ def _backward(
     return (message, sums), {name: found[name]() for name in wanted & found.keys() - sums.keys()}
 
 
-def _with_own_sums(backward: Step, zeros: Any, message: Number, segment: Any) -> tuple[Number, Any]:
+def _with_own_sums[Number: (Scaled, Logarithmic)](
+    backward: Step, zeros: Any, message: Number, segment: Any
+) -> tuple[Number, Any]:
     """A segment that may run twice cannot add to running sums."""
     (message, sums), found = backward((message, zeros), segment)
     return message, (sums, found)

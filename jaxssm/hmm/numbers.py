@@ -5,7 +5,7 @@ Both have the same operations, so each recursion is written once.
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,32 +39,32 @@ class Scaled(_Number):
     value: Array
 
     @classmethod
-    def of(cls, value: Array) -> "Scaled":
+    def of(cls, value: Array) -> Scaled:
         return cls(value)
 
     @classmethod
-    def exp(cls, log: Array) -> "Scaled":
+    def exp(cls, log: Array) -> Scaled:
         return cls(jnp.exp(once(log)))  # XLA vectorises it only when it stands alone
 
     def log(self) -> Array:
         return once(jnp.log(once(self.value)))
 
-    def __mul__(self, other: "Scaled") -> "Scaled":
+    def __mul__(self, other: Scaled) -> Scaled:
         return Scaled(self.value * other.value)
 
-    def __truediv__(self, other: "Scaled") -> "Scaled":
+    def __truediv__(self, other: Scaled) -> Scaled:
         return Scaled(self.value * (1 / other.value))
 
-    def __matmul__(self, matrix: "Scaled") -> "Scaled":
+    def __matmul__(self, matrix: Scaled) -> Scaled:
         return Scaled(linalg.vecmat(self.value, matrix.value))
 
-    def sum(self, axis: int) -> "Scaled":
+    def sum(self, axis: int) -> Scaled:
         return Scaled(jnp.expand_dims(linalg.reduce_axis(jnp.add, self.value, axis), axis))
 
-    def outer_sum(self, other: "Scaled") -> Array:
+    def outer_sum(self, other: Scaled) -> Array:
         return linalg.outer_sum(self.value[:, :, None], other.value[:, :, None])
 
-    def guarded(self) -> "Scaled":
+    def guarded(self) -> Scaled:
         """NaN where the value is too small. Above that, underflow is harmless and 1 / value² is finite."""
         return Scaled(jnp.where(self.value > self._safe, self.value, jnp.nan))
 
@@ -72,11 +72,11 @@ class Scaled(_Number):
         """For each lane of a (steps, 1) array: NaN if `guarded` gave any, and 0 otherwise."""
         return 0 * self.value.sum((0, 1))
 
-    def padded(self) -> "Scaled":
+    def padded(self) -> Scaled:
         """An upper bound, whatever underflowed on the way here."""
         return Scaled(self.value + self._padding)
 
-    def unpadded(self) -> "Scaled":
+    def unpadded(self) -> Scaled:
         """A posterior probability, with 0 where it may be nothing but padding."""
         return Scaled(jnp.where(self.value < self._padding / self._safe, tangent_of(self.value), self.value))
 
@@ -102,12 +102,12 @@ class Logarithmic(_Number):
     unit: Array
 
     @classmethod
-    def of(cls, value: Array) -> "Logarithmic":
+    def of(cls, value: Array) -> Logarithmic:
         scale = lax.stop_gradient(jnp.where(value < jnp.finfo(value.dtype).tiny, 1, value))
         return cls(jnp.log(scale), value / scale)
 
     @classmethod
-    def exp(cls, log: Array) -> "Logarithmic":
+    def exp(cls, log: Array) -> Logarithmic:
         zero = log == -jnp.inf
         finite = jnp.where(zero, 0, log)
         return cls(lax.stop_gradient(finite), jnp.where(zero, 0, jnp.exp(tangent_of(finite))))
@@ -120,16 +120,16 @@ class Logarithmic(_Number):
     def log(self) -> Array:
         return self.magnitude + linalg.safe_log(self.unit)
 
-    def __mul__(self, other: "Logarithmic") -> "Logarithmic":
+    def __mul__(self, other: Logarithmic) -> Logarithmic:
         return Logarithmic(self.magnitude + other.magnitude, self.unit * other.unit)
 
-    def __truediv__(self, other: "Logarithmic") -> "Logarithmic":
+    def __truediv__(self, other: Logarithmic) -> Logarithmic:
         return Logarithmic(self.magnitude - other.magnitude, self.unit / jnp.where(other.unit == 0, 1, other.unit))
 
-    def __matmul__(self, matrix: "Logarithmic") -> "Logarithmic":
+    def __matmul__(self, matrix: Logarithmic) -> Logarithmic:
         return (self[:, None] * matrix).sum(0)[0]
 
-    def sum(self, axis: int) -> "Logarithmic":
+    def sum(self, axis: int) -> Logarithmic:
         def reduce(combine: Any, x: Array) -> Array:
             return jnp.expand_dims(linalg.reduce_axis(combine, x, axis), axis)
 
@@ -140,7 +140,7 @@ class Logarithmic(_Number):
         total = reduce(jnp.add, jnp.where(counted, weight, 0))
         return Logarithmic(top + jnp.log(total), reduce(jnp.add, self.unit * weight) / total)
 
-    def outer_sum(self, other: "Logarithmic") -> Array:
+    def outer_sum(self, other: Logarithmic) -> Array:
         steps = len(self.unit)
         counted = jnp.ones((steps, *(1,) * self.unit.ndim), bool)
 
@@ -153,10 +153,7 @@ class Logarithmic(_Number):
     def alarm(self) -> Array:
         return jnp.zeros_like(self.unit[0, 0])
 
-    def guarded(self) -> "Logarithmic":
+    def guarded(self) -> Logarithmic:
         return self
 
     padded = unpadded = guarded
-
-
-Number = TypeVar("Number", Scaled, Logarithmic)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.nn import logsumexp
 
 from jaxssm.core import linalg
-from jaxssm.core.hints import FUSES_LOOPS, on_cpu, once
+from jaxssm.core.hints import on_cpu, once
 from jaxssm.core.loops import Step, count_steps, join, scan, split
 from jaxssm.core.parallel import chunk_starts, in_sequence, side_by_side
 from jaxssm.hmm.chain import Link
@@ -104,4 +104,4 @@ def _less_largest(logs: Array, axis: Any) -> Array:
 def _stride(links: Link, is_light: bool) -> int:
     """Several steps in each iteration, where an iteration costs more than a step: on a GPU, or for a few numbers."""
     evidence = jax.tree.leaves(links.evidence)[0]
-    return 4 if not on_cpu() or (FUSES_LOOPS and is_light and evidence[0].size <= 6 and len(evidence) > 1024) else 1
+    return 4 if not on_cpu() or (is_light and evidence[0].size <= 6 and len(evidence) > 1024) else 1

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, sandwich, tidy, transpose
-from jaxssm.core.loops import each_row, fold, scan, scan_and_finish
+from jaxssm.core.loops import each_row, fold, scan
 from jaxssm.kalman import coupled, forward
 from jaxssm.kalman.segments import Passes, Structure, ungroup
 from jaxssm.kalman.steps import CovarianceUpdate, MeanUpdate, retrace_cov, retrace_mean, retrace_shrinkage, widen
@@ -44,23 +44,17 @@ def backward_passes(
     def outer(name: str, a: Array, b: Array) -> Array:
         return outer_sum(a, b)[None] if name in fixed else einsum("tic...,tjc...->tij...", a, b)
 
-    def covariance_step(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, Any]:
-        (transition, _, groups, _, coupling), (gain, *_) = x
+    def covariance_step(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, dict[str, Array]]:
+        (transition, _, groups, continues, coupling), (gain, filtered, moved, predicted) = x
         if coupling is not None:
-            return coupled.retrace_cov(following, x)
+            previous, found = coupled.retrace_cov(following, x)
+            return previous, {name: found[name] for name in kept & found.keys()}
         information = once(transition.transposed().sandwich(following)[1])
         previous, spread = fold(retrace_cov, information, (groups.design, gain), reverse=True)
-        return previous, (following, information, spread)
-
-    def covariance_results(x: tuple[Structure, CovarianceUpdate], passed: Any) -> dict[str, Array]:
-        (_, _, groups, continues, coupling), (gain, filtered, moved, predicted) = x
-        if coupling is not None:
-            return {name: value for name, value in coupled.covariance_results(x, passed).items() if name in kept}
-        following, information, spread = passed
         if parts is not None:
             readout = parts * groups.design[0]
             moved = matmul(moved, transpose(readout))
-            return {"cov": tidy(sandwich(readout, filtered) - inner(moved, matmul(following, moved)))}
+            return previous, {"cov": tidy(sandwich(readout, filtered) - inner(moved, matmul(following, moved)))}
         pulled = matmul(following, moved)
         found = {
             "transition": pulled,
@@ -72,7 +66,7 @@ def backward_passes(
         if "emission" in wanted:
             shrinkage = identity(len(filtered), filtered) - matmul(information, filtered)
             found["emission"] = fold(retrace_shrinkage, shrinkage, (groups.design, gain), reverse=True)[1]
-        return {name: found[name] for name in kept & found.keys()}
+        return previous, {name: found[name] for name in kept & found.keys()}
 
     def mean_step(following: Array, x: Any) -> tuple[Array, Any]:
         ((transition, _, groups, _, coupling), gain, filtered_cov), (innovation, filtered_mean) = x
@@ -88,9 +82,7 @@ def backward_passes(
             updates = scan(partial(forward.covariance_step, careful), updates, structure)[1]
         found: dict[str, Array] = {}
         if not wanted <= NEED_NO_INFORMATION:
-            information, found = scan_and_finish(
-                covariance_step, covariance_results, information, (structure, updates), reverse=True
-            )
+            information, found = scan(covariance_step, information, (structure, updates), reverse=True)
         totals = {name: total(name, terms) for name, terms in found.items()}
         return information, ((structure, updates.gain, updates.cov), totals)
 

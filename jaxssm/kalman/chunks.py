@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core import relaxation
-from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.kalman import filtering, inference
 from jaxssm.kalman.inference import STEP_FIELDS
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import System
 
-MOST_STATES = 6 if FUSES_LOOPS else 8  # more fill the vector units alone
+MOST_STATES = 6  # more fill the vector units alone
 SAMPLES, FEWEST_CHANGES = 512, 4  # fewer changes than this leave long steady stretches, which are quicker still
 WITHOUT_STEPS = "initial_mean", "initial_cov", "parts"
 

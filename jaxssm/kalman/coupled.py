@@ -41,24 +41,17 @@ def mean_step(predicted: Array, x: tuple[tuple[Structure, Gain], Any]) -> tuple[
     return jnp.where(structure.continues, following, 0), MeanUpdate(innovation[None], predicted)
 
 
-def retrace_cov(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, Any]:
-    """Cᵀ F⁻¹ C + Lᵀ N L."""
+def retrace_cov(following: Array, x: tuple[Structure, CovarianceUpdate]) -> tuple[Array, dict[str, Array]]:
+    """Cᵀ F⁻¹ C + Lᵀ N L, and what each field's score takes from the covariances."""
     structure, update = x
     design, gain = entry((structure.groups.design, update.gain), 0)
     design = gain.whiten(design)
     one_sided = matmul(following, structure.transition.values - inner(gain.weights, design))
     pull = once(gain.precision[:, None] * design - matmul(gain.weights, one_sided))
     information = once(symmetrize(inner(structure.transition.values, one_sided) + inner(design, pull)))
-    return information, (following, one_sided, pull)
-
-
-def covariance_results(x: tuple[Structure, CovarianceUpdate], passed: Any) -> dict[str, Array]:
-    """What each field's score takes from the covariances."""
-    (_, update), (following, one_sided, pull) = x, passed
-    gain = entry(update.gain, 0)
     weighted = matmul(gain.weights, following)
     spread = matmul(weighted, gain.weights.T) + jnp.diag(gain.precision)
-    return {
+    return information, {
         "transition": matmul(one_sided, update.cov),
         "transition_cov": following,
         "emission": gain.unwhiten(matmul(pull, update.cov))[None],

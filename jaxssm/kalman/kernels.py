@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.derivatives import differentiate_as, with_score
-from jaxssm.core.hints import FUSES_LOOPS
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, retry, route
@@ -18,8 +17,8 @@ from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
 LANE_ENTRIES = 2048  # in the covariances of one step of a block
-MOST_LANES = 56 if FUSES_LOOPS else 120  # a power of two would map the rows to few cache sets
-SHARING_LANES = 128 if FUSES_LOOPS else 248  # each block repeats the covariance pass that they share
+MOST_LANES = 56  # a power of two would map the rows to few cache sets
+SHARING_LANES = 128  # each block repeats the covariance pass that they share
 
 
 def infer(system: System, *wanted: str) -> dict[str, Any]:

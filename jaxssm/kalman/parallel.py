@@ -24,7 +24,7 @@ class Affine(NamedTuple):
     offset: Array
     cov: Array
 
-    def then(self, later: "Affine") -> "Affine":
+    def then(self, later: Affine) -> Affine:
         matrix, offset = matmul(later.matrix, self.matrix), matmul(later.matrix, self.offset) + later.offset
         return Affine(matrix, offset, sandwich(later.matrix, self.cov) + later.cov)
 
@@ -36,7 +36,7 @@ class Filtering(NamedTuple):
     pull: Array
     information: Array
 
-    def then(self, later: "Filtering") -> "Filtering":
+    def then(self, later: Filtering) -> Filtering:
         matrix, offset, cov = self.move
         shrink = to_lanes(jnp.linalg.inv(from_lanes(identity(len(cov), cov) + matmul(cov, later.information))))
         matrix, cov = matmul(shrink, matrix), symmetrize(matmul(shrink, cov))

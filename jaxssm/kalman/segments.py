@@ -60,7 +60,7 @@ class Passes(NamedTuple):
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
     cancelled: Any = 0  # variance that a step adds and takes away again, and whose rounding stays
 
-    def traced_once(self) -> "Passes":
+    def traced_once(self) -> Passes:
         """For both their shapes and a loop."""
         return self._replace(covariances=jax.jit(self.covariances), means=jax.jit(self.means))
 

@@ -42,7 +42,7 @@ class WidePart(NamedTuple):
         """A factor of the covariance that is not flat."""
         return jnp.where(self.flat[..., None, :], 0, self.basis * lax.rsqrt(self.precision)[..., None, :])
 
-    def project(self, matrix: Array) -> "WidePart":
+    def project(self, matrix: Array) -> WidePart:
         """The part of matrix @ z. A flat direction that cancels but for rounding cancels exactly."""
         basis, bound = dot(matrix, self.basis), dot(jnp.abs(matrix), jnp.abs(self.basis))
         cancels = self.flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
@@ -56,7 +56,7 @@ class Belief(NamedTuple):
     cov: Array
     wide: Any = None  # a WidePart
 
-    def project(self, matrix: Array) -> "Belief":
+    def project(self, matrix: Array) -> Belief:
         """The belief about matrix @ z."""
         mean = einsum("...ij,...j->...i", matrix, self.mean)
         cov = einsum("...ij,...jk,...lk->...il", matrix, self.cov, matrix)

@@ -31,7 +31,7 @@ class Factor(NamedTuple):
     largest: Any = None  # each column's largest squared entry so far, which sets the size of its rounding errors
 
     @classmethod
-    def of(cls, prior: WidePart) -> "Factor":
+    def of(cls, prior: WidePart) -> Factor:
         size, dtype = len(prior.flat), prior.basis.dtype
         return cls(jnp.eye(size, size + 1, 1, dtype), prior.precision, prior.flat, jnp.zeros(size, dtype))
 

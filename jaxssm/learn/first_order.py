@@ -43,7 +43,7 @@ class FirstOrder(Method):
     stochastic: bool
 
     @classmethod
-    def of(cls, optimizer: Any, stochastic: bool) -> "FirstOrder":
+    def of(cls, optimizer: Any, stochastic: bool) -> FirstOrder:
         return cls(optax.with_extra_args_support(optimizer), _fingerprint(optimizer), stochastic)
 
     def begin(self, goal: Goal, search: Search, batch: Sequence) -> Descent:

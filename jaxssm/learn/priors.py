@@ -120,7 +120,7 @@ class LogPrior(Module):
     functions: tuple[Callable[[Any], Array], ...] = static(default=())
 
     @classmethod
-    def of(cls, given: Any, model: Any) -> "LogPrior":
+    def of(cls, given: Any, model: Any) -> LogPrior:
         """From None, a dict of priors by path, a function of the model, or a list of those."""
         items = given if isinstance(given, list | tuple) else [] if given is None else [given]
         if not all(isinstance(item, Mapping) or callable(item) for item in items):

@@ -65,7 +65,7 @@ class Problem(NamedTuple):
         tol: float = 0,
         mesh: Any = None,
         parallel: bool | None = None,
-    ) -> "Problem":
+    ) -> Problem:
         if inside_transformation():
             raise ValueError(
                 "fit and from_data run a loop in Python, so they cannot be traced. Under jit or vmap use em_step"

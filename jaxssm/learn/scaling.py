@@ -29,11 +29,11 @@ class Probing(NamedTuple):
     done: Any
 
     @classmethod
-    def blank(cls, size: int, dtype: Any) -> "Probing":
+    def blank(cls, size: int, dtype: Any) -> Probing:
         zeros = np.zeros(size, dtype)
         return cls(zeros, zeros, zeros, zeros, np.int32(0), np.False_)
 
-    def restart(self, chart: Chart, gradient: Array, count: Array) -> "Probing":
+    def restart(self, chart: Chart, gradient: Array, count: Array) -> Probing:
         """Begin at a new centre, from the last scales or else from the sizes of the values."""
 
         def size(leaf: Any) -> Any:
@@ -62,7 +62,7 @@ class Probing(NamedTuple):
     def point(self) -> Array:
         return PROBE * self.scale * self._signs
 
-    def absorb(self, gain: Array, gradient: Array, rounding: Array) -> "Probing":
+    def absorb(self, gain: Array, gradient: Array, rounding: Array) -> Probing:
         """Take in the objective's gain and its gradient at `point`."""
         signs = self._signs
         response = jnp.where(self.scale > 0, (self.gradient - gradient) * self.scale / PROBE, 0)

@@ -6,7 +6,7 @@ inside one compiled loop, under `vmap` for restarts, or from Python over a strea
 
 import enum
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jaxssm.core.boundary import over_batch
 from jaxssm.core.sequences import Sequence, refill_padding
 from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.learn.priors import LogPrior
-
-Tree = TypeVar("Tree")
 
 
 class Status(enum.IntEnum):
@@ -63,16 +61,16 @@ class Search(NamedTuple):
     inner: Any = None  # the method's own state
 
     @classmethod
-    def at(cls, model: Any, dtype: Any, count: int = 0) -> "Search":
+    def at(cls, model: Any, dtype: Any, count: int = 0) -> Search:
         """A search from one model, or from `count` stacked ones."""
         shape = (count,) if count else ()
         unknown, zero = np.full(shape, -np.inf, dtype), np.zeros(shape, np.int32)
         return cls(model, unknown, unknown, unknown, zero, zero, zero)
 
-    def failed(self, status: Status = Status.STALLED) -> "Search":
+    def failed(self, status: Status = Status.STALLED) -> Search:
         return self._replace(status=jnp.where(self.objective == -jnp.inf, Status.INVALID, status).astype(jnp.int32))
 
-    def reach(self, model: Any, log_likelihood: Array, objective: Array) -> "Search":
+    def reach(self, model: Any, log_likelihood: Array, objective: Array) -> Search:
         return self._replace(model=model, log_likelihood=log_likelihood, objective=objective, latest=objective)
 
 
@@ -95,11 +93,11 @@ class Method:
         return int(np.max(search.passes))
 
 
-def select(condition: Array | bool, chosen: Tree, other: Tree) -> Tree:
+def select[Tree](condition: Array | bool, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(jnp.result_type(b)), chosen, other)
 
 
-def add(first: Tree, second: Tree) -> Tree:
+def add[Tree](first: Tree, second: Tree) -> Tree:
     return jax.tree.map(lambda a, b: a + b, first, second, is_leaf=_is_statistic)
 
 

@@ -32,7 +32,7 @@ class Extent(NamedTuple):
     high: Any
 
     @classmethod
-    def of(cls, bucket: Bucket) -> "Extent":
+    def of(cls, bucket: Bucket) -> Extent:
         y, lengths = np.asarray(bucket.batch.y), bucket.batch.length
         rows = y.reshape(-1, y.shape[2]) if lengths is None else y[np.arange(y.shape[1]) < np.asarray(lengths)[:, None]]
         channels = np.ascontiguousarray(rows.T)  # NumPy reduces long rows much faster than short ones
@@ -49,7 +49,7 @@ class Extent(NamedTuple):
             np.fmax.reduce(channels, 1),
         )
 
-    def merge(self, other: "Extent") -> "Extent":
+    def merge(self, other: Extent) -> Extent:
         if len(self.low) != len(other.low):
             raise ValueError(f"the batches differ in their number of channels: {len(self.low)} and {len(other.low)}")
         sums = (a + b for a, b in zip(self[:5], other[:5], strict=True))

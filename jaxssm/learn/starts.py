@@ -42,20 +42,20 @@ class Sample(NamedTuple):
     sequences: list[tuple[np.ndarray, Any]]
 
     @classmethod
-    def of(cls, y: Any, inputs: Any, lengths: Any) -> "Sample":
+    def of(cls, y: Any, inputs: Any, lengths: Any) -> Sample:
         data = first_data(y, inputs, lengths, Interface())
         make_buckets(data, Interface())
         return cls.within(data, SAMPLE_STEPS, WINDOW)
 
     @classmethod
-    def for_states(cls, data: Data, model: Any) -> "Sample":
+    def for_states(cls, data: Data, model: Any) -> Sample:
         steps = STEPS_PER_STATE * max(model._regimes(), 4)
         if model._needs_whole_sequences():
             return cls.within(data, steps, data.longest)
         return cls.within(data, steps, WINDOW, cut=True)
 
     @classmethod
-    def within(cls, data: Data, steps: int, window: int, cut: bool = False) -> "Sample":
+    def within(cls, data: Data, steps: int, window: int, cut: bool = False) -> Sample:
         """With `cut`, even data that fits is cut into windows, which run side by side."""
         sequences = data._replace(y=to_numpy(data.y), inputs=to_numpy(data.inputs)).sequences()
         if (total := sum(len(y) for y, _ in sequences)) > steps or (cut and data.longest > 2 * window):

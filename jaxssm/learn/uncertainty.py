@@ -72,7 +72,8 @@ def _derivatives(problem: Problem, chart: Chart, point: np.ndarray, which: np.nd
     """The gradient and minus the Hessian."""
     gradient, hessian = problem.total(_of_likelihood, chart, point, which)
     if problem.goal.prior:
-        gradient, hessian = map(np.add, (gradient, hessian), to_numpy(_of_prior(problem.goal, chart, point, which)))
+        slope, curvature = to_numpy(_of_prior(problem.goal, chart, point, which))
+        gradient, hessian = gradient + slope, hessian + curvature
     if not np.isfinite(hessian).all():
         raise ValueError("the Hessian at the fitted model is not finite, so it has no standard errors")
     return gradient.astype(float), -(hessian + hessian.T).astype(float) / 2

@@ -102,15 +102,15 @@ class Component(LinearModel):
     def _sets_level(self) -> bool:
         return False
 
-    def _parts(self) -> dict[str, "Component"]:
+    def _parts(self) -> dict[str, Component]:
         return _named([self])
 
-    def __add__(self, other: "Component") -> "Structural":
+    def __add__(self, other: Component) -> Structural:
         if not isinstance(other, Component):
             return NotImplemented
         return Structural(_named([*_explicit(self), *_explicit(other)]))
 
-    def from_data(self, y: Any, *, inputs: Any = None, lengths: Any = None) -> "Component":
+    def from_data(self, y: Any, *, inputs: Any = None, lengths: Any = None) -> Component:
         """The model with a starting value for each parameter that is None. `fit` calls this by itself."""
         data = read(y, inputs, lengths, Interface(channels=1))
         make_buckets(data, Interface())

@@ -37,7 +37,7 @@ class Logistic(Module):
         super().__post_init__()
 
     @classmethod
-    def from_matrix(cls, matrix: Any, num_inputs: int) -> "Logistic":
+    def from_matrix(cls, matrix: Any, num_inputs: int) -> Logistic:
         """The transitions that equal a matrix whatever the inputs. Its zeros stay impossible."""
         matrix = np.asarray(matrix, float)
         if not matrix.diagonal().all():
@@ -62,7 +62,7 @@ class Logistic(Module):
         inputs, pairs = sequence
         return weighted_sum(pairs, safe_log(self.matrices(inputs)))
 
-    def _renumbered(self, order: np.ndarray) -> "Logistic":
+    def _renumbered(self, order: np.ndarray) -> Logistic:
         both = np.ix_(order, order)
         return Logistic(self.weights[both], self.bias[both], self.allowed and np.array(self.allowed)[both])
 
