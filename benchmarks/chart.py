@@ -20,5 +20,5 @@ def draw(tables, path):
         ax.set_xticks(ticks := [1, 2, 4, 10, 30, 100], map(str, ticks))
         ax.set_yticks(range(len(shapes)), shapes)
         ax.grid(alpha=0.25)
-        ax.legend(fontsize=8, loc="center right")
+    figure.legend(*axes[0, -1].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=110)
