@@ -30,7 +30,7 @@ def cast(tree: Any, dtype: Any) -> Any:
 
     def convert(leaf: Any) -> Any:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        return array.astype(dtype) if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype else array
+        return array.astype(dtype) if array.dtype != dtype and jnp.issubdtype(array.dtype, jnp.floating) else array
 
     return jax.tree.map(convert, tree)
 
@@ -43,8 +43,8 @@ def as_floats(value: Any, name: str) -> Any:
     """A floating-point array, with NaN for whatever the value marks as missing. Only float32 and below stay narrow."""
     if isinstance(value, jax.Array):
         return value if jnp.issubdtype(value.dtype, jnp.floating) else _real(value, name).astype(float)
-    if type(value) is np.ndarray and value.dtype in (np.float64, np.float32):
-        return value
+    if isinstance(value, float) or (type(value) is np.ndarray and value.dtype in (np.float64, np.float32)):
+        return np.asarray(value)
     if is_pandas(value):
         from jaxssm.core import frames
 

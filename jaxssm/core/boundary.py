@@ -91,7 +91,19 @@ def check(model: Fittable) -> Checked:
 @functools.lru_cache(maxsize=64)
 def _check_contents(structure: Any, contents: tuple[tuple[np.dtype, tuple[int, ...], bytes], ...]) -> Checked:
     model = structure.unflatten([np.frombuffer(raw, dtype).reshape(shape) for dtype, shape, raw in contents])
-    return Checked(_check(model), frozenset(), functools.cache(lambda precision: precision.place(model)))
+
+    @functools.cache
+    def in_precision(precision: Precision) -> Any:
+        with precision.scope():
+            return _onto_device(cast(model, precision.dtype))
+
+    return Checked(_check(model), frozenset(), in_precision)
+
+
+@jax.jit
+def _onto_device[Tree](tree: Tree) -> Tree:
+    """For small arrays this is several times as quick as `device_put`."""
+    return tree
 
 
 def _check(model: Fittable) -> Interface:

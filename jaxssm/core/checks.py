@@ -27,14 +27,19 @@ def axis_sizes(module: Module, path: str = "") -> dict[str, int]:
 def _bind(leaf: Parameter, sizes: dict[str, tuple[int, str]]) -> None:
     assert leaf.spec and leaf.spec.dims is not None
     dims, shape = leaf.spec.dims, np.shape(leaf.value)
-    wanted = f"({', '.join(str(sizes[dim][0]) if dim in sizes else dim for dim in dims)}{',' * (len(dims) == 1)})"
-    problem = f"{leaf.path} has shape {shape}, but needs the shape {wanted}"
-    too_small = isinstance(leaf.constraint, Covariance) and (len(shape) < len(dims) or np.size(leaf.value) == 1)
-    hint = ". A plain array is a full matrix: for variances alone use jaxssm.Diagonal" if too_small else ""
+
+    def wrong_shape(source: str) -> ValueError:
+        known = {dim: str(size) for dim, (size, origin) in sizes.items() if origin != leaf.path}
+        wanted = f"({', '.join(known.get(dim, dim) for dim in dims)}{',' * (len(dims) == 1)})"
+        reason = f" to match {source}" if source != leaf.path else ""
+        too_small = isinstance(leaf.constraint, Covariance) and (len(shape) < len(dims) or np.size(leaf.value) == 1)
+        hint = ". A plain array is a full matrix: for variances alone use jaxssm.Diagonal" if too_small else ""
+        return ValueError(f"{leaf.path} has shape {shape}, but needs the shape {wanted}{reason}{hint}")
+
     if len(shape) != len(dims) and not leaf.varies_in_time:
-        raise ValueError(problem + hint)
+        raise wrong_shape(leaf.path)
     named = list(zip(dims, shape[len(shape) - len(dims) :], strict=True))
-    if leaf.varies_in_time:
+    if len(shape) > len(dims):
         named.append(("T", shape[0] + (leaf.spec.shorter or 0)))
     for dim, size in named:
         known, source = sizes.setdefault(dim, (size, leaf.path))
@@ -43,7 +48,7 @@ def _bind(leaf: Parameter, sizes: dict[str, tuple[int, str]]) -> None:
                 f"{leaf.path} varies in time and fits {size} steps, but {source} fits {known}. {TIME_RULE}"
             )
         if size != known:
-            raise ValueError(problem + (f" to match {source}" if source != leaf.path else "") + hint)
+            raise wrong_shape(source)
 
 
 TIME_RULE = "T steps need T − 1 entries on the transition side and T on the emission side"

@@ -110,6 +110,8 @@ class Parameter(NamedTuple):
 
 def parameters(tree: Any, path: str = "", spec: Spec | None = None) -> list[Parameter]:
     """Every leaf of any pytree, in order, with its dotted path and what was declared of it."""
+    if isinstance(tree, np.ndarray):
+        return [Parameter(path, tree, spec)]
     if isinstance(tree, Module):
         inherited = tree._inner(spec) if isinstance(tree, Form) and spec else None
         members = [(name, value, inherited or own) for name, value, own in tree._members()]

@@ -1,6 +1,7 @@
 """Products with a matrix whose zeros are known before tracing: a seasonal, companion or banded transition."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -26,9 +27,8 @@ class Pattern:
     @classmethod
     def of(cls, matrix: Any) -> Self | None:
         """None if there are too few zeros to be of use."""
-        mask = np.asarray(matrix) != 0
-        pays = on_cpu() and max(_cheapest(mask), _cheapest(mask.T))[0] < len(mask)
-        return cls(len(mask), mask.tobytes()) if pays else None
+        pattern = cls(len(matrix), (np.asarray(matrix) != 0).tobytes())
+        return pattern if on_cpu() and _pays(pattern) else None
 
     @property
     def mask(self) -> np.ndarray:
@@ -71,6 +71,11 @@ class Square(NamedTuple):
 
     def transposed(self) -> Square:
         return Square(transpose(self.values), self.pattern and self.pattern.transposed())
+
+
+@functools.lru_cache(maxsize=16)
+def _pays(pattern: Pattern) -> bool:
+    return max(_cheapest(pattern.mask), _cheapest(pattern.mask.T))[0] < pattern.size
 
 
 def _cheapest(mask: np.ndarray) -> tuple[int, int]:

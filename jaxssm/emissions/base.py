@@ -1,5 +1,6 @@
 """What an emission family is, and what it gets for free."""
 
+import functools
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -86,19 +87,23 @@ class Emission(Module):
         """The terms of Q for a sequence whose steps are in each state with the given (T, K) weights."""
         return [Retained(("",), (y, weights, given), _weighted_log_prob)]
 
+    @functools.cached_property
+    def _axis_sizes(self) -> dict[str, int]:
+        return axis_sizes(self, "emission")
+
     @property
     def num_states(self) -> int:
-        return axis_sizes(self, "emission").get("K") or len(jax.tree.leaves(self)[0])
+        return self._axis_sizes.get("K") or len(jax.tree.leaves(self)[0])
 
     @property
     def channels(self) -> int | None:
-        return axis_sizes(self, "emission").get("m")
+        return self._axis_sizes.get("m")
 
     @property
     def num_inputs(self) -> int | None:
         """None lets a family whose shapes are not declared take any inputs."""
         declared = all(leaf.spec and leaf.spec.dims for leaf in parameters(self))
-        return axis_sizes(self, "emission").get("u", 0 if declared else None)
+        return self._axis_sizes.get("u", 0 if declared else None)
 
     @property
     def lags(self) -> int:
