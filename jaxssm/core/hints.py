@@ -1,5 +1,7 @@
 """Functions that change no value, but steer the code that XLA generates for a CPU."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from jax import Array, lax
 
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
 ONE_KERNEL_ENTRIES = 2**14  # in the arguments and results of a call that is worth compiling as one kernel
+FLAT_ENTRIES = 256  # from which a loop moves a step's array by a copy of its own
 SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
 
 
@@ -54,6 +57,36 @@ def move_axis[Tree](tree: Tree, source: int, destination: int) -> Tree:
         return once(moved.reshape(rows)).reshape(moved.shape)  # the reshape fixes the layout
 
     return jax.tree.map(move, tree)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Flat:
+    values: Array
+    shape: tuple[int, ...] = jax.tree.static()
+
+
+def flattened(tree: Any, axis: int = 0) -> Any:
+    """Large arrays as one row from this axis on, for a loop to slice or stack.
+
+    A product that is fused with its operand's slice runs as scalar code, and so does a copy of short rows.
+    """
+
+    def flatten(a: Array) -> Any:
+        size = math.prod(a.shape[axis:])
+        is_fixed = axis > 0 and len(a) == 1
+        if not on_cpu() or is_fixed or size < FLAT_ENTRIES:
+            return a
+        return _Flat(once(a).reshape(*a.shape[:axis], size), a.shape[axis:])
+
+    return jax.tree.map(flatten, tree)
+
+
+def unflattened(tree: Any) -> Any:
+    def restore(a: Any) -> Array:
+        return once(a.values).reshape(*a.values.shape[:-1], *a.shape) if isinstance(a, _Flat) else a
+
+    return jax.tree.map(restore, tree, is_leaf=lambda node: isinstance(node, _Flat))
 
 
 def apart[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:

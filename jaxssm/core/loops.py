@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.hints import on_cpu
+from jaxssm.core.hints import flattened, on_cpu, unflattened
 
 type Step = Callable[[Any, Any], tuple[Any, Any]]  # (carry, x) to (carry, y)
 
@@ -42,6 +42,17 @@ def scan[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False, str
     inner = functools.partial(fold, step, reverse=reverse, unroll=1, stride=stride)
     carry, ys = fold(inner, carry, split(xs, length), reverse=reverse, unroll=1)
     return carry, join(ys, steps)
+
+
+def scan_matrices[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[Carry, Any]:
+    """`scan`, for a step that multiplies its inputs as matrices."""
+
+    def flat_step(carry: Carry, x: Any) -> tuple[Carry, Any]:
+        carry, y = step(carry, unflattened(x))
+        return carry, flattened(y)
+
+    carry, ys = scan(flat_step, carry, flattened(xs, 1), reverse=reverse)
+    return carry, unflattened(ys)
 
 
 def each_row(function: Callable[..., Any], *args: Any) -> Any:

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import einsum, identity, inner, matmul, outer_sum, sandwich, tidy, transpose
-from jaxssm.core.loops import each_row, fold, scan
+from jaxssm.core.loops import each_row, fold, scan_matrices
 from jaxssm.kalman import coupled, forward
 from jaxssm.kalman.segments import Passes, Structure, ungroup
 from jaxssm.kalman.steps import CovarianceUpdate, MeanUpdate, retrace_cov, retrace_mean, retrace_shrinkage, widen
@@ -79,10 +79,10 @@ def backward_passes(
     def covariances(information: Array, inputs: tuple[Structure, Any]) -> tuple[Array, Any]:
         structure, updates = inputs
         if not isinstance(updates, CovarianceUpdate):
-            updates = scan(partial(forward.covariance_step, careful), updates, structure)[1]
+            updates = scan_matrices(partial(forward.covariance_step, careful), updates, structure)[1]
         found: dict[str, Array] = {}
         if not wanted <= NEED_NO_INFORMATION:
-            information, found = scan(covariance_step, information, (structure, updates), reverse=True)
+            information, found = scan_matrices(covariance_step, information, (structure, updates), reverse=True)
         totals = {name: total(name, terms) for name, terms in found.items()}
         return information, ((structure, updates.gain, updates.cov), totals)
 
@@ -90,7 +90,7 @@ def backward_passes(
         (data, updates), (coefficients, found) = inputs, from_covariances
         structure, gain, _ = coefficients
         if not isinstance(updates, MeanUpdate):
-            updates = scan(forward.mean_step, updates, ((structure, gain), data))[1]
+            updates = scan_matrices(forward.mean_step, updates, ((structure, gain), data))[1]
         first, (r, grouped_u, mean) = scan_means(mean_step, r, coefficients, updates, constant, reverse=True)
         u = ungroup(grouped_u)
 

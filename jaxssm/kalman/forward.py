@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import LOG_2PI, diagonal, identity, matmul, reduce_axis, root, sandwich, tidy
-from jaxssm.core.loops import fold, join, scan
+from jaxssm.core.loops import fold, join, scan_matrices
 from jaxssm.kalman import coupled
 from jaxssm.kalman.segments import Passes, Structure
 from jaxssm.kalman.steps import (
@@ -81,7 +81,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
         return following, (update.innovation, kept)
 
     def covariances(start: Array, structure: Structure) -> tuple[Array, Any]:
-        end, (gain, kept) = scan(keep_covariances, start, structure)
+        end, (gain, kept) = scan_matrices(keep_covariances, start, structure)
         informative = gain.precision != 0
         log_scale = 0.5 * jnp.where(informative, jnp.log(jnp.where(informative, gain.precision, 1)) - LOG_2PI, 0)
         kept = wanted_rows(structure, kept) | keep(start_cov=start)

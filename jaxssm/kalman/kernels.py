@@ -16,8 +16,7 @@ from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
-LANE_ENTRIES = 2048  # in the covariances of one step of a block
-MOST_LANES = 56  # a power of two would map the rows to few cache sets
+LANES = 56  # far fewer would run as scalar code, and a power of two would map the rows to few cache sets
 SHARING_LANES = 128  # each block repeats the covariance pass that they share
 
 
@@ -102,6 +101,4 @@ def _lane_width(batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
-    if states > min(LANE_STATES, max(batch_size(batch), 4)):
-        return 1
-    return min(max(LANE_ENTRIES // states**2 // 8 * 8, 8), MOST_LANES)
+    return 1 if states > min(LANE_STATES, max(batch_size(batch), 4)) else LANES

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxssm.core.hints import on_cpu, once
 from jaxssm.core.linalg import vecmat
-from jaxssm.core.loops import Step, count_steps, entry, scan
+from jaxssm.core.loops import Step, count_steps, entry, scan, scan_matrices
 from jaxssm.kalman.system import System
 
 LARGEST = 8  # states or channels; larger steps are bound by their arithmetic, not by waiting for the last
@@ -44,7 +44,7 @@ def scan_means(
     """Scan `step(mean, (coefficients, data))`, by a table if the coefficients are `constant`."""
 
     def stepwise() -> tuple[Array, Any]:
-        return scan(step, start, (coefficients, data), reverse=reverse)
+        return scan_matrices(step, start, (coefficients, data), reverse=reverse)
 
     def by_table() -> tuple[Array, Any]:
         return _scan_table(lambda mean, x: step(mean, (entry(coefficients, 0), x)), start, data, reverse)
