@@ -12,7 +12,7 @@ from jax import Array, lax
 
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
 ONE_KERNEL_ENTRIES = 2**14  # in the arguments and results of a call that is worth compiling as one kernel
-FLAT_ENTRIES = 256  # from which a loop moves a step's array by a copy of its own
+FLAT_ENTRIES = 128  # from which a loop moves a step's array by a copy of its own
 SHORT_ROWS = range(8, 33)  # lengths worth vector code that LLVM would unroll into scalar code
 
 

@@ -34,8 +34,14 @@ def scan[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False, str
     sizes = [leaf.size for leaf in jax.tree.leaves(carry)]
     sizes += [math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(xs) if len(leaf) > 1]
     longest = SMALL_BUFFER // (8 * max(sizes))
+
+    def flat_step(carry: Carry, x: Any) -> tuple[Carry, Any]:
+        carry, y = step(carry, x)
+        return carry, flattened(y)
+
     if stride == 1 or longest < 4 or steps <= longest or not on_cpu():
-        return fold(step, carry, xs, reverse=reverse, unroll=1, stride=stride)
+        carry, ys = fold(flat_step, carry, xs, reverse=reverse, unroll=1, stride=stride)
+        return carry, unflattened(ys)
     length = piece_length(steps, longest)
     if steps % length:
         step, xs = functools.partial(_unless_padding, step), (xs, jnp.ones(steps, bool))
@@ -46,13 +52,7 @@ def scan[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False, str
 
 def scan_matrices[Carry](step: Step, carry: Carry, xs: Any, *, reverse: bool = False) -> tuple[Carry, Any]:
     """`scan`, for a step that multiplies its inputs as matrices."""
-
-    def flat_step(carry: Carry, x: Any) -> tuple[Carry, Any]:
-        carry, y = step(carry, unflattened(x))
-        return carry, flattened(y)
-
-    carry, ys = scan(flat_step, carry, flattened(xs, 1), reverse=reverse)
-    return carry, unflattened(ys)
+    return scan(lambda carry, x: step(carry, unflattened(x)), carry, flattened(xs, 1), reverse=reverse)
 
 
 def each_row(function: Callable[..., Any], *args: Any) -> Any:
