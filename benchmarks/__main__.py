@@ -32,6 +32,7 @@ OTHER_SUITES = {
     "calls": "every public call through each interface, without peers",
     "models": "each model beside the fastest peer that has it",
     "states": "filters, innovations, smoothers and decompositions of components",
+    "draws": "filters, draws from the posterior and simulations",
     "fitting": "default fits of 100 simulated problems",
     "shapes": "the main jobs on shapes drawn at random",
     "memory": "time and working memory at ten times the usual sizes",

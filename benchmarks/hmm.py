@@ -31,13 +31,13 @@ def problem(states, channels, steps, sequences, dtype="float64", left_to_right=F
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (model, y[0] if sequences == 1 else y))
 
 
+def describe(shape):
+    return f"K {shape[0]}, m {shape[1]}, T {shape[2]:,}" + f" × {shape[3]:,}" * (shape[3] > 1)
+
+
 def contest(shape, kind, dtype="float64", left_to_right=False, with_jax_peers=True):
     model, y = problem(*shape, dtype, left_to_right)
-    label = (
-        f"K {shape[0]}, m {shape[1]}, T {shape[2]:,}"
-        + f" × {shape[3]:,}" * (shape[3] > 1)
-        + ", left to right" * left_to_right
-    )
+    label = describe(shape) + ", left to right" * left_to_right
     ours = {
         "log-likelihood": (HMM.log_likelihood, lambda result: result.sum()),
         "smoother": (HMM.smooth, lambda result: result.probs),
@@ -62,16 +62,21 @@ def _tally(states):
     return np.bincount(np.ravel(states))
 
 
-def _dynamax(model, y, kind, on_gpu):
+def in_dynamax(model):
+    """The peer's model, its parameters and their properties."""
     peer = dynamax.DiagonalGaussianHMM(
         *model.emission.mean.shape, initial_probs_concentration=1.0, transition_matrix_concentration=1.0
     )
-    parameters, properties = peer.initialize(
+    return peer, *peer.initialize(
         initial_probs=model.initial,
         transition_matrix=model.transition,
         emission_means=model.emission.mean,
         emission_scale_diags=np.sqrt(model.emission.cov.values),
     )
+
+
+def _dynamax(model, y, kind, on_gpu):
+    peer, parameters, properties = in_dynamax(model)
 
     def batched(function):
         return jax.vmap(function, (None, 0)) if y.ndim == 3 else function

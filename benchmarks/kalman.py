@@ -9,7 +9,7 @@ import numpy as np
 from cuthbert.gaussian import kalman as cuthbert_kalman
 from dynamax.linear_gaussian_ssm import inference as dynamax_sequential
 from dynamax.linear_gaussian_ssm import parallel_inference as dynamax_parallel
-from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+from statsmodels.tsa.statespace.simulation_smoother import SimulationSmoother
 
 from benchmarks.timing import LONGEST_SEQUENTIAL, Contest, Job, compiled
 from jaxssm import LDS, Diagonal, Diffuse
@@ -39,16 +39,15 @@ def problem(n, m, steps, sequences, gaps, dtype="float64"):
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (model, y[0] if sequences == 1 else y))
 
 
+def describe(shape):
+    return f"n {shape[0]}, m {shape[1]}, T {shape[2]:,}" + f" × {shape[3]:,}" * (shape[3] > 1) + ", gaps" * shape[4]
+
+
 def contest(shape, kind, dtype="float64", diffuse=False, with_jax_peers=True):
     model, y = problem(*shape, dtype)
     model = model.replace(initial_cov=Diffuse()) if diffuse else model
     gaps, on_gpu = shape[4], jax.default_backend() != "cpu"
-    label = (
-        f"n {shape[0]}, m {shape[1]}, T {shape[2]:,}"
-        + f" × {shape[3]:,}" * (shape[3] > 1)
-        + ", gaps" * gaps
-        + ", diffuse" * diffuse
-    )
+    label = describe(shape) + ", diffuse" * diffuse
 
     def job(log_likelihood, smooth=None):
         """From functions of one sequence, or ours of a batch."""
@@ -89,16 +88,17 @@ def _smooth(model, y):
     return result.mean, result.cov, result.cross_cov
 
 
-def _dynamax(module):
-    def parameters(model):
-        fields = jax.tree.leaves(model)
-        return dynamax_sequential.make_lgssm_params(*fields[:-1], jnp.diag(fields[-1]))
+def in_dynamax(model):
+    fields = jax.tree.leaves(model)
+    return dynamax_sequential.make_lgssm_params(*fields[:-1], jnp.diag(fields[-1]))
 
+
+def _dynamax(module):
     def smooth(model, y):
-        result = module.lgssm_smoother(parameters(model), y)
+        result = module.lgssm_smoother(in_dynamax(model), y)
         return result.smoothed_means, result.smoothed_covariances, result.smoothed_cross_covariances
 
-    return lambda model, y: module.lgssm_filter(parameters(model), y).marginal_loglik, smooth
+    return lambda model, y: module.lgssm_filter(in_dynamax(model), y).marginal_loglik, smooth
 
 
 def _cuthbert(parallel, smoothing, model, y):
@@ -133,24 +133,25 @@ def _textbook(model, y):
     return jax.lax.scan(step, (model.initial_mean, model.initial_cov), y)[1].sum()
 
 
-def _statsmodels(model, y, kind, univariate):
-    def build(y):
-        peer = KalmanSmoother(y.shape[1], len(model.transition), filter_univariate=univariate)
-        peer.bind(np.ascontiguousarray(y, float))
-        peer["transition"], peer["state_cov"], peer["selection"] = (
-            model.transition,
-            model.transition_cov,
-            np.eye(len(model.transition)),
-        )
-        peer["design"], peer["obs_cov"] = model.emission, np.diag(model.emission_cov.values)
-        if isinstance(model.initial_cov, Diffuse):
-            peer.initialize_diffuse()
-        else:
-            peer.initialize_known(model.initial_mean, model.initial_cov)
-        peer.set_smoother_output(0, smoother_state=True, smoother_state_cov=True, smoother_state_autocov=True)
-        return peer
+def in_statsmodels(model, y, univariate):
+    peer = SimulationSmoother(y.shape[1], len(model.transition), filter_univariate=univariate)
+    peer.bind(np.ascontiguousarray(y, float))
+    peer["transition"], peer["state_cov"], peer["selection"] = (
+        model.transition,
+        model.transition_cov,
+        np.eye(len(model.transition)),
+    )
+    peer["design"], peer["obs_cov"] = model.emission, np.diag(model.emission_cov.values)
+    if isinstance(model.initial_cov, Diffuse):
+        peer.initialize_diffuse()
+    else:
+        peer.initialize_known(model.initial_mean, model.initial_cov)
+    peer.set_smoother_output(0, smoother_state=True, smoother_state_cov=True, smoother_state_autocov=True)
+    return peer
 
-    peers = [build(sequence) for sequence in y.reshape(-1, *y.shape[-2:])]
+
+def _statsmodels(model, y, kind, univariate):
+    peers = [in_statsmodels(model, sequence, univariate) for sequence in y.reshape(-1, *y.shape[-2:])]
     if kind == "log-likelihood":
         return Job(lambda: [peer.loglike() for peer in peers])
     # The compiled smoother, without the results object.

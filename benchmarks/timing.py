@@ -11,7 +11,7 @@ import numpy as np
 
 SECONDS_EACH = {"cpu": 0.4, "gpu": 0.05}
 LONGEST_SEQUENTIAL = 500  # steps; beyond this on a GPU, a peer with a parallel mode runs only in that
-AGREEMENT = {"float64": 1e-5, "float32": 2e-2}  # dynamax adds jitter to its covariances
+AGREEMENT = {"float64": 1e-5, "float32": 2e-2, "random": 5e-2}  # dynamax adds jitter to its covariances
 
 
 class Job(NamedTuple):
@@ -27,7 +27,7 @@ class Contest(NamedTuple):
     ours: Job
     peers: dict[str, Job]
     eager: Job | None = None
-    dtype: str = "float64"
+    precision: str = "float64"  # a key of AGREEMENT
 
 
 class Row(NamedTuple):
@@ -90,7 +90,7 @@ def compare(contest):
     eagerly = {"jaxssm on NumPy data": measure(contest.eager)} if contest.eager else {}
     for peer, (_, _, other) in (results | eagerly).items():
         error = np.abs(other.ravel() - answer.ravel()).max() / max(np.abs(answer).max(), 1e-300)
-        if not error < AGREEMENT[contest.dtype]:
+        if not error < AGREEMENT[contest.precision]:
             raise AssertionError(f"{contest.name}: {peer} differs from jaxssm by {error:.2g}")
     peer_cold = min((result[0] for peer, result in results.items() if peer.startswith("dynamax")), default=None)
     eager = next((result[1] for result in eagerly.values()), None)
