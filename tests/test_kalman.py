@@ -265,6 +265,20 @@ def test_batches_match_single_sequences(start):
         assert not filtered.mean[row, length:].any()
 
 
+@pytest.mark.parametrize("sequences", [3, pytest.param(301, marks=pytest.mark.slow)])
+def test_a_batch_without_gaps_holds_its_covariances_once(sequences):
+    rng = np.random.default_rng(7)
+    model, batch = make_lds(random_fields(rng, 2, 1)), rng.normal(size=(sequences, 64, 1))
+    first = model.filter(batch[:, :32])
+    rest, whole = model.filter(batch[:, 32:], start=first), model.filter(batch)
+    assert np.shares_memory(whole.cov[0], whole.cov[-1])
+    for row in (0, sequences // 2, sequences - 1):
+        alone = model.filter(batch[row])
+        trees_close(whole[row], alone)
+        close(rest.mean[row], alone.mean[32:])
+        close(rest.cov[row], alone.cov[32:])
+
+
 def test_padding_does_not_overflow_under_an_explosive_transition(x64):
     model, y = LDS(0, 1, 3.0, 1, 1, 1), jax.numpy.ones((2, 1000, 1))
     close(model.smooth(y, lengths=[3, 1000]).mean[0, :3], model.smooth(np.ones(3)).mean)

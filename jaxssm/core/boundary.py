@@ -15,6 +15,7 @@ from jaxssm.core.arrays import cast, inside_transformation, is_traced, namespace
 from jaxssm.core.cores import calling_thread, on_all_cores
 from jaxssm.core.data import Data, Interface, read
 from jaxssm.core.hints import in_one_kernel, on_cpu
+from jaxssm.core.lanes import compact_vmap
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result
 from jaxssm.core.routes import Route, assume
@@ -150,7 +151,7 @@ def run(
         compiled = _compile(
             method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(bucket)
         )
-        known, rows = Route(None, bucket.gaps, parallel, needs.pattern), (bucket.batch, own)
+        known, rows = Route(None, bucket.gaps, parallel, needs.pattern, precision.on_host), (bucket.batch, own)
         call = functools.partial(on_best_route, compiled, precision, known, model)
         results.append(on_all_cores(call, rows, steps) if precision.on_host and count > 1 else call(*rows))
     if precision != asked:
@@ -205,7 +206,9 @@ def _compile(
         def one(sequence: Sequence, *extras: Any) -> Any:
             return method(model, refill_padding(cast(sequence, precision.dtype)), *extras, **dict(options))
 
-        return one(*_take((batch, *extras), 0)) if single else over_batch(one, batch, *extras)
+        if single:
+            return one(*_take((batch, *extras), 0))
+        return (compact_vmap if precision.on_host and len(batch.y) > 1 else over_batch)(one, batch, *extras)
 
     if sharding is None:
         return precision.compile(batched)

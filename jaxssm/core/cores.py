@@ -27,19 +27,32 @@ def calling_thread() -> Any:
 
 
 def on_all_cores(function: Callable[..., Any], batch: tuple[Any, ...], steps: int) -> Any:
-    """function(*batch), from equal shares of its rows. The function returns NumPy arrays with a row for each."""
+    """function(*batch), from equal shares of its rows.
+
+    The function returns NumPy arrays with a row for each, or with one that holds for all and is then not copied.
+    """
     count = len(jax.tree.leaves(batch)[0])
     shares = min(CORES, count, count * steps // STEPS_FOR_A_THREAD)
+
+    def for_all(leaf: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(leaf, (count, *leaf.shape[1:]))
+
     if shares < 2 or not on_cpu():
-        return function(*batch)
+        return jax.tree.map(for_all, function(*batch))
     size = math.ceil(count / shares)
     # The last share overlaps its neighbour, so that one compilation serves all.
     rows = [slice(end - size, end) for end in [*range(size, count, size), count]]
     parts = list(_threads.map(lambda own: function(*jax.tree.map(lambda leaf: leaf[own], batch)), rows))
-    whole = jax.tree.map(lambda leaf: np.empty((count, *leaf.shape[1:]), leaf.dtype), parts[0])
+
+    def allocate(leaf: np.ndarray) -> np.ndarray:
+        return np.empty((count, *leaf.shape[1:]), leaf.dtype) if len(leaf) == size else leaf
+
+    whole = jax.tree.map(allocate, parts[0])
 
     def fill(start: int, own: slice, part: Any) -> None:
-        jax.tree.map(lambda target, leaf: np.copyto(target[start : own.stop], leaf[start - own.start :]), whole, part)
+        for target, leaf in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
+            if len(leaf) == size:
+                target[start : own.stop] = leaf[start - own.start :]
 
     list(_threads.map(fill, range(0, count, size), rows, parts))
-    return whole
+    return jax.tree.map(for_all, whole)

@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
 from jaxssm.core.hints import move_axis, on_cpu
 from jaxssm.core.loops import each_row
+from jaxssm.core.routes import route
 
 
 def vectorize[Problem, Result](
@@ -50,8 +51,14 @@ def blockwise_scalar[Problem](
 def _over_blocks(
     run_block: Callable[[Any], Any], width: Callable[[Any], int], often_equal: tuple[str, ...]
 ) -> Callable[[Any], Any]:
-    def run(batch: Any) -> Any:
+    def compactly(batch: Any) -> Any:
         return _in_blocks(run_block, batch, width(batch) if on_cpu() else batch_size(batch))
+
+    if on_host := route().on_host:
+        compactly = jax.jit(compactly)  # traced once, for its shapes and for the call
+
+    def run(batch: Any) -> Any:
+        return _broadcast(compactly(batch), batch_size(batch))
 
     @custom_vmap
     def batched(batch: Any) -> Any:
@@ -76,11 +83,31 @@ def _over_blocks(
                 return leaf[0]
             return jnp.broadcast_to(leaf, (outer, inner, *leaf.shape[2:])).reshape(outer * inner, *leaf.shape[2:])
 
-        result = batched(jax.tree.map(merge, batch))
-        result = jax.tree.map(lambda leaf: leaf.reshape(outer, inner, *leaf.shape[1:]), result)
-        return result, jax.tree.map(lambda _: True, result)
+        def unmerge(leaf: Array, own: bool) -> Array:
+            return leaf.reshape(outer, inner, *leaf.shape[1:]) if own else leaf[:inner]
+
+        merged = jax.tree.map(merge, batch)
+        result = batched(merged)
+        # Only where no derivative follows: its rule is batched on its own, and might share less than the value does.
+        shapes = jax.eval_shape(compactly, merged) if on_host else result
+        varies = jax.tree.map(lambda leaf: len(leaf) == outer * inner, shapes)
+        return jax.tree.map(unmerge, result, varies), varies
 
     return lambda problem: _first(batched(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], problem)))
+
+
+def compact_vmap(function: Callable[..., Any], *args: Any) -> Any:
+    """`vmap`, but with a single row for each result that is the same throughout the batch."""
+    varies: list[Any] = []
+    note = custom_vmap(lambda result: result)
+
+    @note.def_vmap
+    def _(size: int, mapped: list[Any], result: Any) -> tuple[Any, Any]:
+        varies.append(mapped[0])
+        return result, mapped[0]
+
+    result = jax.vmap(lambda *args: note(function(*args)))(*args)
+    return jax.tree.map(lambda leaf, keep: leaf if keep else leaf[:1], result, *varies)
 
 
 def lane_shape(arrays: Any, rank: int) -> tuple[int, ...]:
@@ -116,11 +143,11 @@ def _by_vmap(function: Callable[[Any], Any], block: Any) -> Any:
 
 
 def _in_blocks(run: Callable[[Any], Any], batch: Any, usual: int) -> Any:
-    """Run blocks of about `usual` problems in turn, so that the working set stays in cache."""
+    """Run blocks of about `usual` problems in turn, to stay in cache. A result that all share has one row."""
     size = batch_size(batch)
     blocks, multiple = round(size / usual), min(usual, 8)
     if blocks <= 1:
-        return _broadcast(run(batch), size)
+        return run(batch)
     width = -(-size // (multiple * blocks)) * multiple
     blocks, run = -(-size // width), jax.jit(run)  # traced once, for its shapes and for the loop
 
@@ -139,4 +166,4 @@ def _in_blocks(run: Callable[[Any], Any], batch: Any, usual: int) -> Any:
     def empty(part: Any) -> Array:
         return lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype)
 
-    return _broadcast(lax.fori_loop(0, blocks, write, jax.tree.map(empty, jax.eval_shape(run, block_at(0)))), size)
+    return lax.fori_loop(0, blocks, write, jax.tree.map(empty, jax.eval_shape(run, block_at(0))))

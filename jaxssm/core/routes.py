@@ -20,6 +20,7 @@ class Route(NamedTuple):
     gaps: bool | None = None
     parallel: bool | None = None
     pattern: Any = None  # of the zeros in the model's transition: a `Pattern`, or an HMM's bandwidth
+    on_host: bool = False  # whether the results go straight to NumPy, so that nothing will differentiate them
 
 
 assume = jax.make_user_context(Route())  # part of the key of jit's cache

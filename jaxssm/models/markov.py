@@ -222,6 +222,7 @@ class MarkovModel(Model):
         history = jnp.zeros((emission.lags, blank.y.shape[1]), blank.y.dtype) if start is None else start.history
         return states // self._substates, jax.lax.scan(step, history, (keys, states, blank.inputs))[1]
 
+    @in_blocks
     def _sample_posterior(self, sequence: Sequence, key: Array) -> Values:
         log_likelihood, states = kernels.sample_posterior(key, self._chain(sequence))
         return Values(log_likelihood, states // self._substates)
