@@ -279,6 +279,16 @@ def test_a_batch_without_gaps_holds_its_covariances_once(sequences):
         close(rest.cov[row], alone.cov[32:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("spoilt", [0, 4])
+def test_a_sequence_that_overflows_leaves_the_rest_of_a_large_batch_alone(spoilt):
+    model, others = LDS(0, 1, 0.9, 1, 0.5, 0.1), np.arange(5) != spoilt
+    batch = np.random.default_rng(0).normal(size=(5, 4096, 1)).astype(np.float32)
+    expected = model.smooth(batch)
+    batch[spoilt, 100:103] = np.finfo(np.float32).min
+    jax.tree.map(lambda a, b: close(a[others], b[others], 1e-3), model.smooth(batch), expected)
+
+
 def test_padding_does_not_overflow_under_an_explosive_transition(x64):
     model, y = LDS(0, 1, 3.0, 1, 1, 1), jax.numpy.ones((2, 1000, 1))
     close(model.smooth(y, lengths=[3, 1000]).mean[0, :3], model.smooth(np.ones(3)).mean)

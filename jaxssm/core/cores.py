@@ -44,15 +44,17 @@ def on_all_cores(function: Callable[..., Any], batch: tuple[Any, ...], steps: in
     rows = [slice(end - size, end) for end in [*range(size, count, size), count]]
     parts = list(_threads.map(lambda own: function(*jax.tree.map(lambda leaf: leaf[own], batch)), rows))
 
-    def allocate(leaf: np.ndarray) -> np.ndarray:
-        return np.empty((count, *leaf.shape[1:]), leaf.dtype) if len(leaf) == size else leaf
+    def allocate(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        """A share that fell back to the careful route may have rows where the others have one."""
+        is_shared = all(len(leaf) < size for leaf in (first, *others))
+        return first if is_shared else np.empty((count, *first.shape[1:]), first.dtype)
 
-    whole = jax.tree.map(allocate, parts[0])
+    whole = jax.tree.map(allocate, *parts)
 
     def fill(start: int, own: slice, part: Any) -> None:
         for target, leaf in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-            if len(leaf) == size:
-                target[start : own.stop] = leaf[start - own.start :]
+            if len(target) == count:
+                target[start : own.stop] = leaf[start - own.stop :]
 
     list(_threads.map(fill, range(0, count, size), rows, parts))
     return jax.tree.map(for_all, whole)
