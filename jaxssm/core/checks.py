@@ -39,7 +39,7 @@ def _bind(leaf: Parameter, sizes: dict[str, tuple[int, str]]) -> None:
     if len(shape) != len(dims) and not leaf.varies_in_time:
         raise wrong_shape(leaf.path)
     named = list(zip(dims, shape[len(shape) - len(dims) :], strict=True))
-    if len(shape) > len(dims):
+    if leaf.varies_in_time:
         named.append(("T", shape[0] + (leaf.spec.shorter or 0)))
     for dim, size in named:
         known, source = sizes.setdefault(dim, (size, leaf.path))
