@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jax import Array
 from jax.scipy.special import gammaln
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy
 
 LLOYD_ITERATIONS = 4
 MOST_FEATURES = 64
@@ -45,7 +45,7 @@ class Guesser:
         if values.shape[1] > MOST_FEATURES:
             values = values @ np.linalg.eigh(values.T @ values)[1][:, -MOST_FEATURES:]
         changes = np.abs(np.diff(values, axis=0, prepend=values[:1]))
-        self._values, self._roughness = values, _standardized(np.log(uniform_filter1d(changes, 9, axis=0) + 0.02))
+        self._values, self._roughness = values, _standardized(np.log(_local_mean(changes, 9) + 0.02))
         self._states, self._rng, self._turns = num_states, rng, itertools.cycle(VIEWS)
 
     def afresh(self) -> np.ndarray:
@@ -70,12 +70,16 @@ class Guesser:
     def _next_view(self) -> np.ndarray:
         window, with_roughness = next(self._turns)
         window = min(window, max(len(self._values) // (2 * self._states), 1))
-        parts = [uniform_filter1d(self._values, window, axis=0)] if window else []
+        parts = [_local_mean(self._values, window)] if window else []
         return np.hstack(parts + [self._roughness] * with_roughness).T.astype(np.float32, order="C")
 
     def _choose(self, weights: np.ndarray) -> int:
         weights = weights.astype(float) + 1e-12
         return self._rng.choice(len(weights), p=weights / weights.sum())
+
+
+def _local_mean(rows: np.ndarray, window: int) -> np.ndarray:
+    return scipy.ndimage.uniform_filter1d(rows, window, axis=0)
 
 
 def _standardized(features: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Fitting with any optax optimiser."""
 
+__lazy_modules__ = ["optax"]
+
 import functools
 import types
 from collections.abc import Hashable

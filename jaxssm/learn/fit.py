@@ -1,5 +1,7 @@
 """From a model and data to an estimate."""
 
+__lazy_modules__ = ["optax"]
+
 import warnings
 from typing import Any
 
@@ -123,7 +125,7 @@ def _methods(problem: Problem, method: Any, stochastic: bool) -> list[Method]:
         raise ValueError(
             "batch_size needs method='em' or an optax optimiser, and data that is in the memory of one process"
         )
-    if isinstance(method, optax.GradientTransformation):
+    if not isinstance(method, str) and isinstance(method, optax.GradientTransformation):
         return [FirstOrder.of(method, stochastic)]
     if method == "em":
         require_em(model, freedom)

@@ -108,13 +108,17 @@ class Problem(NamedTuple):
         )
 
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The sum over the data of a compiled function(mesh, *args, batch), on the cheapest route that gives no NaN."""
+        """The sum over the data of a compiled function(mesh, *args, batch)."""
+        return self.on_cheapest_route(self.source.total, functools.partial(function, self.source.mesh, *args))
+
+    def on_cheapest_route(self, function: Callable[..., Any], *args: Any) -> Any:
+        """function(*args) as NumPy arrays. The careful kernels are compiled only if the fast ones give a NaN."""
         for assumed in dict.fromkeys([self.hopeful_route, self.route]):
             with assume(assumed):
-                total = to_numpy(self.source.total(functools.partial(function, self.source.mesh, *args)))
-            if not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(total)):
+                result = to_numpy(function(*args))
+            if not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(result)):
                 break
-        return total
+        return result
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -106,8 +106,10 @@ def from_clusters(template: Any, data: Data, key: Any) -> Any:
         )
         patience = 0 if np.mean(objectives > objectives.max() - SAME_PLACE) >= 0.5 else PATIENCE
         for _ in range(MOST_GENERATIONS):
-            probs = _rows(problem, [_state_probs(best, batch) for batch in problem.source.resident or ()])
-            if not patience or not np.isfinite(probs).all():
+            if not patience:
+                break
+            probs = _rows(problem, problem.on_cheapest_route(_state_probs, best, problem.source.resident))
+            if not np.isfinite(probs).all():
                 break
             rivals = _from_guesses(problem, problem.goal, [guesser.rearranged(probs) for _ in range(CANDIDATES)])
             best, objectives = _best_after_em(
@@ -194,8 +196,8 @@ def _from_guesses(problem: Problem, goal: Goal, guesses: list[np.ndarray]) -> An
 
 
 @jax.jit
-def _state_probs(model: Any, batch: Sequence) -> Array:
-    return over_batch(model._state_probs, batch)
+def _state_probs(model: Any, batches: tuple[Sequence, ...]) -> list[Array]:
+    return [over_batch(model._state_probs, batch) for batch in batches]
 
 
 @jax.jit

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import block_diag
+import scipy
 
 from jaxssm.core.constraints import Interval, Period, Positive
 from jaxssm.core.module import param, static
@@ -76,7 +76,8 @@ class Seasonal(Component):
                 np.eye(len(first), k=-1) - first[:, None], self.variance * first.astype(self.variance.dtype), first
             )
         size = 2 * self.harmonics - (2 * self.harmonics == self.period)  # at the highest frequency the sine is always 0
-        rotations = block_diag(*(_rotation(np, 2 * np.pi * k / self.period) for k in range(1, self.harmonics + 1)))
+        angles = (2 * np.pi * k / self.period for k in range(1, self.harmonics + 1))
+        rotations = scipy.linalg.block_diag(*(_rotation(np, angle) for angle in angles))
         return Block(rotations[:size, :size], jnp.full(size, self.variance), np.arange(1, size + 1) % 2)
 
     def _guesses(self, data: Summary) -> dict[str, float]:

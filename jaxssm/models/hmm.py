@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import scipy
 from jax import Array
-from scipy.optimize import linear_sum_assignment
-from scipy.sparse.csgraph import connected_components
 
 from jaxssm.core.arrays import first_true, to_numpy
 from jaxssm.core.checks import axis_sizes
@@ -120,7 +119,7 @@ class HMM(MarkovModel):
     def _check_concrete(self) -> None:
         if isinstance(self.initial, Stationary) and not isinstance(self.transition, Logistic):
             edges = np.asarray(self.transition).reshape(-1, self.num_states, self.num_states)[0] > 0
-            count, group = connected_components(edges, connection="strong")
+            count, group = scipy.sparse.csgraph.connected_components(edges, connection="strong")
             if count - len(set(group[(edges & (group[:, None] != group)).any(1)])) > 1:
                 raise ValueError(
                     "initial is Stationary(), but transition has several closed sets of states, so no unique one"
@@ -202,9 +201,8 @@ class HMM(MarkovModel):
             return labels
         agreement = np.zeros((count, count))
         np.add.at(agreement, (labels[labelled], known[labelled].astype(int)), 1)
-        return np.where(
-            labelled, np.nan_to_num(known), linear_sum_assignment(agreement + 0.1 * np.eye(count), True)[1][labels]
-        ).astype(int)
+        _, numbers = scipy.optimize.linear_sum_assignment(agreement + 0.1 * np.eye(count), maximize=True)
+        return np.where(labelled, np.nan_to_num(known), numbers[labels]).astype(int)
 
     def _by_state_leaves(self) -> list[Parameter]:
         leaves = parameters(to_numpy(self.emission))

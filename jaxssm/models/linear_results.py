@@ -6,7 +6,7 @@ A state that the data has not yet determined has infinite variance.
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from jaxssm.core.arrays import namespace
 from jaxssm.core.boundary import Precision
@@ -117,7 +117,7 @@ class LDSForecast(Forecast):
     _seen: Any
 
     def _quantiles(self, probabilities: tuple[float, float]) -> Any:
-        return [self.mean + float(ndtri(probability)) * deviations(self.cov) for probability in probabilities]
+        return [self.mean + float(z) * deviations(self.cov) for z in scipy.special.ndtri(probabilities)]
 
     def _steps_seen(self) -> int:
         return int(self._seen)
