@@ -21,6 +21,7 @@ from jaxssm.hmm.paths import Path
 from jaxssm.hmm.scans import scan_states
 
 ARITHMETICS: tuple[Any, Any] = Logarithmic, Scaled  # the careful one and the fast one
+BEST_PATH_LANE_STATES = 32  # with more, one dense step fills the vector units alone
 SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
 
 
@@ -43,7 +44,8 @@ def log_likelihood(chain: Chain) -> Array:
 
 def viterbi(chain: Chain) -> Path:
     plan = _plan(route(), chain, "best path")
-    best_path = vectorize(partial(chunks.best_path, plan), partial(lane_width, light=True))
+    has_lanes = len(chain.initial) <= BEST_PATH_LANE_STATES or plan.bandwidth
+    best_path = vectorize(partial(chunks.best_path, plan), lambda batch: lane_width(batch, True) if has_lanes else 1)
 
     def along_path(chain: Chain) -> Path:
         states = best_path(lax.stop_gradient(chain)).states

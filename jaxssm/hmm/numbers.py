@@ -47,7 +47,7 @@ class Scaled(_Number):
         return cls(jnp.exp(once(log)))  # XLA vectorises it only when it stands alone
 
     def log(self) -> Array:
-        return once(jnp.log(once(self.value)))
+        return once(jnp.log(once(self.value.ravel()))).reshape(self.value.shape)  # short rows would be scalar code
 
     def __mul__(self, other: Scaled) -> Scaled:
         return Scaled(self.value * other.value)
