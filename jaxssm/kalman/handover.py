@@ -107,7 +107,7 @@ def _resolve(
     start = prior._replace(basis=before.columns[:, 1:])
     factor = wide.noting_sizes(before.factor, trace["standardized"], start, steps.structure.transition.values)
     found, final, (mixing, flat, _, factor) = integration.over_filter(wanted, trace, prior, factor, steps, left)
-    return found, factor, mixing[-1], final, wide.integrate(dot(columns, mixing[-1]), cov, mixing[-1], flat[-1], prior)
+    return found, factor, mixing[-1], final, wide.integrate(columns, cov, mixing[-1], flat[-1], prior)
 
 
 def _is_wide(head: Head, pinned: Array) -> Array:

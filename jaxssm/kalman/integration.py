@@ -43,9 +43,7 @@ def over_filter(
         jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, factor
     )
     beliefs = {
-        stage: wide.integrate(
-            dot(trace[f"{stage}_mean"], mixing[known]), trace[f"{stage}_cov"], mixing[known], flat[known], prior
-        )
+        stage: wide.integrate(trace[f"{stage}_mean"], trace[f"{stage}_cov"], mixing[known], flat[known], prior)
         for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None)))
         if f"{stage}_mean" in trace
     }
@@ -93,7 +91,7 @@ def over_smoother(
     With a `readout`, the covariances that are given and all the results are those of readout @ z.
     """
     mixing, flat = posterior
-    belief = wide.integrate(columns, given.get("cov", 0), mixing, flat, prior)
+    belief = wide.integrate_mixed(columns, given.get("cov", 0), mixing, flat, prior)
     if readout is not None:
         return Belief(apply(readout, belief.mean), belief.cov, belief.wide.project(readout)).moments()._asdict()
     spread = belief.wide.finite

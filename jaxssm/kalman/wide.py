@@ -5,6 +5,7 @@ Gentleman's square-root-free rotations. A flat prior has precision 1 / κ, and t
 flagging each weight that carries that factor.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,19 +138,29 @@ def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tup
 
 
 def integrate(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
-    """The belief about a state with mean columns @ (1, ε) and covariance `cov` given ε. They may be stacked."""
-    basis = columns[..., 1:]
-    fixed = lax.stop_gradient((basis, mixing[..., 1:, 1:], prior.scale))
-    is_rounding = lax.cond(anywhere(flat), _is_rounding, lambda *_: jnp.zeros(basis.shape, bool), *fixed)
-    basis = zeroed(basis, flat[..., None, :] & is_rounding)
-    return Belief(columns[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
+    """The belief about a state with mean columns @ (1, δ) and covariance `cov` given δ. They may be stacked."""
+    return _belief(dot(columns, mixing), cov, mixing, flat, prior, lambda: columns[..., 1:])
 
 
-def _is_rounding(basis: Array, mixing: Array, scale: Array) -> Array:
-    """Which entries of X @ mixing, for an upper triangular mixing, are tiny beside their column of |X| @ |mixing|.
+def integrate_mixed(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
+    """The same from columns for (1, ε), with one mixing for all."""
 
-    A whole column is, once a singular transition has wiped out its direction.
-    """
-    unmixing = solve_triangular(mixing, jnp.broadcast_to(jnp.eye(len(scale), dtype=scale.dtype), mixing.shape))
-    terms = dot(jnp.abs(basis), dot(jnp.abs(unmixing), jnp.abs(mixing)))
-    return basis**2 / scale[:, None] <= rank_tolerance(basis.dtype) ** 2 * column_size(terms, scale)[..., None, :]
+    def bound() -> Array:
+        unmixing = solve_triangular(lax.stop_gradient(mixing[1:, 1:]), jnp.eye(len(flat), dtype=mixing.dtype))
+        return dot(jnp.abs(mixed[..., 1:]), jnp.abs(unmixing))
+
+    return _belief(mixed, cov, mixing, flat, prior, bound)
+
+
+def _belief(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart, bound: Callable[[], Array]) -> Belief:
+    """`bound` gives the size of the entries of δ's columns."""
+    basis = mixed[..., 1:]
+
+    def is_rounding() -> Array:
+        """Tiny beside the terms of its column. A whole column is, once a singular transition has wiped it out."""
+        terms = dot(jnp.abs(bound()), jnp.abs(mixing[..., 1:, 1:]))
+        noise = rank_tolerance(basis.dtype) ** 2 * column_size(terms, prior.scale)
+        return flat[..., None, :] & (basis**2 / prior.scale[:, None] <= noise[..., None, :])
+
+    basis = zeroed(basis, lax.cond(anywhere(flat), is_rounding, lambda: jnp.zeros(basis.shape, bool)))
+    return Belief(mixed[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
