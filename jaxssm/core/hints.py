@@ -46,6 +46,11 @@ def sum_by_loop(a: Array, axis: int) -> Array:
     return lax.reduce(a, jnp.zeros((), a.dtype), lambda x, y: jnp.where(jnp.isnan(x), x, x + y), [axis])
 
 
+def count_true(flags: Array, axis: int | None = None) -> Array:
+    """Roughly, but 0 only for none. XLA sums floats several times faster than it reduces flags."""
+    return flags.sum(axis, jnp.float32)
+
+
 def move_axis[Tree](tree: Tree, source: int, destination: int) -> Tree:
     """From first to last or back, in a kernel of its own. Merged with others it is several times slower on a CPU."""
 

@@ -13,6 +13,7 @@ from jax.scipy.special import gammaln
 from jaxssm.core.checks import axis_sizes
 from jaxssm.core.data import Fault
 from jaxssm.core.derivatives import differentiate_as
+from jaxssm.core.hints import count_true
 from jaxssm.core.linalg import dot, reduce_axis
 from jaxssm.core.module import Module, parameters
 from jaxssm.core.routes import anywhere, route
@@ -192,7 +193,7 @@ def log_factorial(counts: Array) -> Array:
         return gammaln(counts + 1)
 
     def looked_up(counts: Array) -> Array:
-        large = anywhere((counts >= TABULATED_COUNTS).sum(dtype=counts.dtype) > 0)
+        large = anywhere(count_true(counts >= TABULATED_COUNTS) > 0)
         return jax.lax.cond(large, computed, lambda counts: jnp.take(table, counts.astype(int), mode="clip"), counts)
 
     return differentiate_as(computed, looked_up, tuned_value=True)(counts)

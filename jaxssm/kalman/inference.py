@@ -15,7 +15,7 @@ from jaxssm.kalman.backward import MOMENTS, backward_passes
 from jaxssm.kalman.segments import Passes, Plan, Segments
 from jaxssm.kalman.system import Moments, System
 
-KEPT_ENTRIES = 2**17  # of the covariances; beyond this the smoother finds them again
+KEPT_ENTRIES = 2**20  # of the covariances of leaps, which cost more to find again than those of steps
 HANDOVER_ENTRIES = 2**17  # of the columns that go with one covariance pass
 STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", "emission_cov")
 
@@ -59,8 +59,8 @@ def _repays_handover(wanted: frozenset[str], system: System) -> bool:
 def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments) -> tuple[Array, Any]:
     """The log-likelihood, and the N, r and results that the backward passes end with."""
     # Finding many updates again costs less than sending them through memory, and little in the steady state.
-    entries = len(system.y) * len(system.initial_cov) ** 2 * math.prod(system.covariance_lanes)
-    again = plan.shortcuts and entries > KEPT_ENTRIES and len(cut.y) > 2 and not segments.chunk_length(plan, system)
+    few_leaps = system.coupling is not None and len(system.y) * system.initial_cov.size <= KEPT_ENTRIES
+    again = plan.shortcuts and len(cut.y) > 2 and not few_leaps and not segments.chunk_length(plan, system)
     kept = "start_cov" if again else "cov_updates", "start_mean" if again and plan.careful else "mean_updates"
     terms = ["log_likelihood"] if system.wide is None else ["log_scale", "standardized"]
     trace = filtering.forward(plan, system, cut, frozenset({*terms, *(kept if wanted else ())}))

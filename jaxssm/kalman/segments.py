@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core import linalg, loops, parallel, relaxation
-from jaxssm.core.hints import apart, on_cpu
+from jaxssm.core.hints import apart, count_true, on_cpu
 from jaxssm.core.lanes import shared
 from jaxssm.core.sparse import Square
 from jaxssm.kalman import tabulated
@@ -230,5 +230,6 @@ def with_steady_state(
 
 def _repeats(inputs: Any, reverse: bool) -> Array:
     """Which segments have the same inputs as the one that runs before."""
-    same = [leaf == jnp.roll(leaf, -1 if reverse else 1, 0) for leaf in jax.tree.leaves(inputs)]
-    return functools.reduce(jnp.logical_and, [leaf.reshape(len(leaf), -1).all(1) for leaf in same])
+    rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(inputs) if len(leaf) > 1]
+    changes = sum(count_true(row[1:] != row[:-1], 1) for row in rows)
+    return jnp.pad(changes == 0, (0, 1) if reverse else (1, 0))
