@@ -114,9 +114,11 @@ def _evaluate(method: Method, mesh: Any, goal: Goal, search: Search, batch: Sequ
 
 @functools.partial(jax.jit, static_argnums=0)
 def _update(method: Method, goal: Goal, search: Search, totals: Any, batches: Any = None) -> Search:
+    is_alone = not jnp.ndim(search.status)  # then it is running, and need not compile a choice
+
     def update(search: Search, totals: Any) -> Search:
         updated = method.update(goal, search, totals, batches)._replace(passes=search.passes + 1)
-        return select(search.status == Status.RUNNING, updated, search)
+        return select(is_alone or search.status == Status.RUNNING, updated, search)
 
     return in_one_kernel(functools.partial(_each_start, update), search, totals)
 
