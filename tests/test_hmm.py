@@ -226,6 +226,19 @@ def test_the_best_path_among_many_states(states):
     np.testing.assert_array_equal(found.states, path)
 
 
+def test_best_paths_of_a_padded_batch_with_many_states():
+    rng = np.random.default_rng(8)
+    peer = GaussianHMM(41)
+    peer.startprob_, peer.transmat_ = random_chain(rng, 41)
+    peer.means_, peer.covars_ = rng.normal(size=(41, 1)), np.ones((41, 1))
+    y, lengths = rng.normal(size=(13, 30, 1)), rng.integers(20, 31, 13)
+    found = HMM(peer.startprob_, peer.transmat_, unit_gaussian(peer.means_[:, 0])).viterbi(y, lengths=lengths)
+    for row, length in enumerate(lengths):
+        log_prob, path = peer.decode(y[row, :length])
+        close(found.log_prob[row], log_prob)
+        np.testing.assert_array_equal(found.states[row, :length], path)
+
+
 @pytest.mark.parametrize("stay", [0.6, 1], ids=["forgets", "never forgets"])
 def test_parallel_in_time_on_a_long_series(stay):
     rng = np.random.default_rng(8)

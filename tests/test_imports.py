@@ -1,6 +1,8 @@
-"""Imports point one way."""
+"""Imports point one way, and slow ones wait until they are needed."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import jaxssm
@@ -38,3 +40,10 @@ def test_optional_packages_stay_in_their_own_modules():
         assert {
             path.name for path in PACKAGE.rglob("*.py") if any(name.startswith(package) for name in imported(path))
         } == {module}
+
+
+def test_slow_imports_wait_until_they_are_used():
+    slow = {"scipy.linalg", "scipy.ndimage", "scipy.optimize", "scipy.sparse", "scipy.special"}
+    slow |= {"optax"} if sys.version_info >= (3, 15) else set()
+    loaded = subprocess.check_output([sys.executable, "-c", "import jaxssm, sys; print(*sys.modules)"], text=True)
+    assert not slow & set(loaded.split())

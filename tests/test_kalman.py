@@ -447,3 +447,9 @@ def test_parallel_in_time_when_the_past_is_never_forgotten():
     fields["emission_cov"] = 10 * np.eye(2)
     y = np.random.default_rng(12).normal(size=(1021, 2))
     matches_oracle(LDS(**fields), y, oracles.kalman(fields, y), filtering=False, parallel=True)
+
+
+def test_log_likelihoods_of_a_batch_with_gaps_and_many_states():
+    rng = np.random.default_rng(20)
+    fields, y = random_fields(rng, 14, 4), with_gaps(rng, rng.normal(size=(17, 20, 4)))
+    close(LDS(**fields).log_likelihood(y), [oracles.kalman(fields, sequence).log_likelihood for sequence in y])

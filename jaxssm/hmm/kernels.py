@@ -21,7 +21,7 @@ from jaxssm.hmm.paths import Path
 from jaxssm.hmm.scans import scan_states
 
 ARITHMETICS: tuple[Any, Any] = Logarithmic, Scaled  # the careful one and the fast one
-BEST_PATH_LANE_STATES = 32  # with more, one dense step fills the vector units alone
+BEST_PATH_LANE_STATES = 36  # with more, one dense step fills the vector units alone
 SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
 
 

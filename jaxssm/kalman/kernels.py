@@ -16,6 +16,7 @@ from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
+LIGHT_LANE_STATES = 16  # the same, for a plain log-likelihood that does not leap
 LANES = 56  # far fewer would run as scalar code, and a power of two would map the rows to few cache sets
 SHARING_LANES = 128  # each block repeats the covariance pass that they share
 
@@ -61,7 +62,9 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         often_equal = ("seen", "length", "emission") if assumed.gaps is None and not plan.rare else ()
         # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
         leap_route = requested if may_be_flat else Route(careful=plan.careful)
-        return vectorize(partial(_through_time, leap_route, plan, wanted), _lane_width, often_equal)(system)
+        is_light = not (wanted or plan.careful or leaps.length(plan, wanted, system))
+        width = partial(_lane_width, LIGHT_LANE_STATES if is_light else LANE_STATES)
+        return vectorize(partial(_through_time, leap_route, plan, wanted), width, often_equal)(system)
 
     def routed(shortcuts: bool, system: System) -> dict[str, Any]:
         careful, fast = (
@@ -97,8 +100,8 @@ def _through_time(leap_route: Route, plan: Plan, wanted: frozenset[str], system:
     return inference.infer(plan, wanted, system)
 
 
-def _lane_width(batch: System) -> int:
+def _lane_width(most_states: int, batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
-    return 1 if states > min(LANE_STATES, max(batch_size(batch), 4)) else LANES
+    return 1 if states > min(most_states, max(batch_size(batch), 4)) else LANES
