@@ -78,14 +78,16 @@ def infer[Number: (Scaled, Logarithmic)](
     at_once = length == steps or (number is Scaled and not chain.lanes and chain.log_emission.size <= AT_ONCE_ENTRIES)
 
     segments = split((chain.forwards(plan, number.of), chain.active), steps if at_once else length)
-    kept = frozenset({"joint", "evidence"}) if has_backward else wanted
-    found = run(partial(_forward, number, kept, chunk), ones, segments)[1]
+    # Keeping the evidence elsewhere would save an exponential, but cost more in fresh pages of memory.
+    kept = wanted if not has_backward else {"joint", "evidence"} if at_once else {"joint"}
+    found = run(partial(_forward, number, frozenset(kept), chunk), ones, segments)[1]
     log_likelihood = found.pop("log_likelihood").sum((0, 1))
     if not has_backward:
         found = join(found, steps)
         return Inference(log_likelihood, **_mark_impossible(found, chain.active) if number is Logarithmic else found)
 
-    links = chain.backwards(plan, number.of, ones)._replace(evidence=join(found["evidence"]))
+    links = chain.backwards(plan, number.of, ones)
+    links = links._replace(evidence=join(found["evidence"])) if at_once else links
     segments = split((links, chain.active, join(found["joint"])), length)
     sums = {"alarm": jnp.zeros_like(log_likelihood)}
     if "transition_score" in wanted and len(chain.transition) == 1:
@@ -114,13 +116,11 @@ def _forward[Number: (Scaled, Logarithmic)](
     number: type[Number], wanted: frozenset[str], chunk: int | None, message: Number, segment: tuple[Link, Array]
 ) -> tuple[Number, dict[str, Any]]:
     links, active = segment
-    top = reduce_axis(larger, lax.stop_gradient(links.evidence), 1)[:, None]
-    top = once(jnp.where(active & jnp.isfinite(top), top, 0))
-    relative = jnp.where(active, links.evidence - top, 0)
+    relative, top = _relative(links.evidence, active)
     step = partial(propagate, number.padded if "joint" in wanted else number.guarded)
     links = links._replace(evidence=number.exp(relative))
     message, seen = scan_messages(step, message, links, chunk=chunk)
-    log_normalizers = (seen.total.guarded().where(active, message.one()).log() + top)[:, 0]
+    log_normalizers = seen.total.guarded().where(active, message.one()).log()[:, 0] + top
     found = {
         "joint": lambda: seen.message,
         "evidence": lambda: links.evidence,
@@ -138,6 +138,8 @@ def _backward[Number: (Scaled, Logarithmic)](
 ) -> tuple[Any, dict[str, Array]]:
     """The carry is the message, and the results that are summed over time. `alarm` is 0, or NaN for giving up."""
     (message, sums), (links, active, joint) = carry, segment
+    if not isinstance(links.evidence, number):  # the forward pass did not keep it
+        links = links._replace(evidence=number.exp(_relative(links.evidence, active)[0]))
     message, seen = scan_messages(partial(propagate, number.padded), message, links, chunk=chunk, reverse=True)
     total = once((joint * seen.moved).sum(1).guarded())  # each step is normalised afresh, so rounding cannot build up
     weight = joint / total
@@ -172,6 +174,13 @@ def _with_own_sums[Number: (Scaled, Logarithmic)](
 def _agree(new: Scaled, old: Scaled) -> Array:
     """State by state, since later evidence can revive the least probable."""
     return jnp.isclose(new.value, old.value, float(jnp.finfo(new.value.dtype).eps) ** 0.75, 0).all()
+
+
+def _relative(log_emission: Array, active: Array) -> tuple[Array, Array]:
+    """The log emission less its largest entry at each step, and that entry. Both are 0 in the padding."""
+    top = reduce_axis(larger, lax.stop_gradient(log_emission), 1)[:, None]
+    top = once(jnp.where(active & jnp.isfinite(top), top, 0))
+    return jnp.where(active, log_emission - top, 0), top[:, 0]
 
 
 def _mark_impossible(found: dict[str, Array], active: Array) -> dict[str, Array]:
