@@ -32,6 +32,11 @@ einsum = functools.partial(jnp.einsum, precision="highest")  # GPUs would otherw
 dot = functools.partial(jnp.matmul, precision="highest")
 
 
+def absolute_dot(a: Array, b: Array) -> Array:
+    """The size of the terms in each entry of a @ b, to which its rounding error is proportional."""
+    return dot(jnp.abs(a), jnp.abs(b))
+
+
 def transpose(a: Array) -> Array:
     return a.swapaxes(0, 1)
 

@@ -53,6 +53,7 @@ def _mark_gaps(system: System) -> System:
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
     may_be_flat, collapse = system.may_be_flat, information.applies(system) and not wanted & filtering.OF_CHANNELS
     requested, assumed = assumed, assumed._replace(careful=True) if may_be_flat else assumed
+    leap = leaps.length(assumed.parallel, wanted, system)
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
         system = conditioning.split_prior(system) if plan.careful else system
@@ -62,9 +63,8 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         often_equal = ("seen", "length", "emission") if assumed.gaps is None and not plan.rare else ()
         # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
         leap_route = requested if may_be_flat else Route(careful=plan.careful)
-        is_light = not (wanted or plan.careful or leaps.length(plan, wanted, system))
-        width = partial(_lane_width, LIGHT_LANE_STATES if is_light else LANE_STATES)
-        return vectorize(partial(_through_time, leap_route, plan, wanted), width, often_equal)(system)
+        width = partial(_lane_width, LANE_STATES if wanted or plan.careful or leap else LIGHT_LANE_STATES)
+        return vectorize(partial(_through_time, leap, leap_route, plan, wanted), width, often_equal)(system)
 
     def routed(shortcuts: bool, system: System) -> dict[str, Any]:
         careful, fast = (
@@ -72,7 +72,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         )
         if not (collapse and shortcuts):
             careful, fast = partial(careful, wanted), partial(fast, wanted)
-            if shortcuts and leaps.length(Plan(parallel=assumed.parallel), wanted, system):
+            if shortcuts and leap:
                 hopeful = partial(choose, Route(careful=False), conditioning.needs_care, careful, fast)
                 return retry(assumed, careful, hopeful, system)
             return choose(assumed, conditioning.needs_care, careful, fast, system)
@@ -90,11 +90,13 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
     return differentiate_as(partial(routed, False), partial(routed, True))(system)
 
 
-def _through_time(leap_route: Route, plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
+def _through_time(
+    leap: int | None, leap_route: Route, plan: Plan, wanted: frozenset[str], system: System
+) -> dict[str, Any]:
     """In chunks, in leaps or step by step."""
     if chunk := chunks.length(plan, system):
         return chunks.infer(plan, wanted, chunk, system)
-    if leap := leaps.length(plan, wanted, system):
+    if leap and not system.lanes:
         stepwise = partial(inference.infer, plan._replace(rare=plan.rare or leap_route.careful is None), wanted)
         return retry(leap_route, stepwise, partial(leaps.infer, plan, wanted, leap), system)
     return inference.infer(plan, wanted, system)

@@ -27,14 +27,15 @@ FIELDS = frozenset({*inference.STEP_FIELDS, "y"})
 NOISES = frozenset({"transition_cov", "emission_cov", "coupling"})
 
 
-def length(plan: Plan, wanted: frozenset[str], system: System) -> int | None:
-    """The steps in a leap, if leaps apply. They pay best with a little fewer channels than states."""
+def length(parallel: bool | None, wanted: frozenset[str], system: System) -> int | None:
+    """The steps in a leap, if leaps apply to a sequence without lanes."""
     (steps, channels), states = system.y.shape[:2], len(system.initial_cov)
     matrices = system.transition, system.transition_cov, system.emission, system.emission_cov
     applies = wanted <= FIELDS | {"initial_mean", "initial_cov"} and all(len(matrix) == 1 for matrix in matrices)
     pays = states > STATES_PER_CHANNEL * channels and steps >= max(FEWEST_STEPS, LEAST_WORK // states**2)
-    if not (on_cpu() and applies and pays) or plan.parallel or system.lanes:
+    if not (on_cpu() and applies and pays) or parallel:
         return None
+    # They pay best with a little fewer channels than states.
     return next(length for length in LENGTHS if length * channels <= 0.8 * states)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxssm.core.lanes import lane_shape
-from jaxssm.core.linalg import dot, einsum, from_lanes, tidy, to_lanes, zeroed
+from jaxssm.core.linalg import absolute_dot, dot, einsum, from_lanes, tidy, to_lanes, zeroed
 from jaxssm.core.loops import before
 
 
@@ -44,7 +44,7 @@ class WidePart(NamedTuple):
 
     def project(self, matrix: Array) -> WidePart:
         """The part of matrix @ z. A flat direction that cancels but for rounding cancels exactly."""
-        basis, bound = dot(matrix, self.basis), dot(jnp.abs(matrix), jnp.abs(self.basis))
+        basis, bound = dot(matrix, self.basis), absolute_dot(matrix, self.basis)
         cancels = self.flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
         return self._replace(basis=zeroed(basis, cancels))
 

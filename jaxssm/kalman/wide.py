@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import dot, einsum, matmul, zeroed
+from jaxssm.core.linalg import absolute_dot, dot, einsum, matmul, zeroed
 from jaxssm.core.loops import fold, scan
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import column_size
@@ -139,27 +139,28 @@ def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tup
 
 def integrate(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
     """The belief about a state with mean columns @ (1, δ) and covariance `cov` given δ. They may be stacked."""
-    return _belief(dot(columns, mixing), cov, mixing, flat, prior, lambda: columns[..., 1:])
+    return _belief(dot(columns, mixing), cov, flat, prior, lambda: absolute_dot(columns[..., 1:], mixing[..., 1:, 1:]))
 
 
 def integrate_mixed(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
     """The same from columns for (1, ε), with one mixing for all."""
 
-    def bound() -> Array:
-        unmixing = solve_triangular(lax.stop_gradient(mixing[1:, 1:]), jnp.eye(len(flat), dtype=mixing.dtype))
-        return dot(jnp.abs(mixed[..., 1:]), jnp.abs(unmixing))
+    def terms() -> Array:
+        square = lax.stop_gradient(mixing[1:, 1:])
+        return absolute_dot(
+            mixed[..., 1:], absolute_dot(solve_triangular(square, jnp.eye(len(flat), dtype=square.dtype)), square)
+        )
 
-    return _belief(mixed, cov, mixing, flat, prior, bound)
+    return _belief(mixed, cov, flat, prior, terms)
 
 
-def _belief(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart, bound: Callable[[], Array]) -> Belief:
-    """`bound` gives the size of the entries of δ's columns."""
+def _belief(mixed: Array, cov: Any, flat: Array, prior: WidePart, terms: Callable[[], Array]) -> Belief:
+    """`terms` bounds what was summed for each entry of ε's columns. It is needed only while some are flat."""
     basis = mixed[..., 1:]
 
     def is_rounding() -> Array:
         """Tiny beside the terms of its column. A whole column is, once a singular transition has wiped it out."""
-        terms = dot(jnp.abs(bound()), jnp.abs(mixing[..., 1:, 1:]))
-        noise = rank_tolerance(basis.dtype) ** 2 * column_size(terms, prior.scale)
+        noise = rank_tolerance(basis.dtype) ** 2 * column_size(terms(), prior.scale)
         return flat[..., None, :] & (basis**2 / prior.scale[:, None] <= noise[..., None, :])
 
     basis = zeroed(basis, lax.cond(anywhere(flat), is_rounding, lambda: jnp.zeros(basis.shape, bool)))
