@@ -1,5 +1,6 @@
 """Helpers for code that serves NumPy arrays, JAX arrays and traced values alike."""
 
+import math
 import sys
 from typing import Any
 
@@ -37,6 +38,12 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 def to_numpy(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[()], tree)
+
+
+def has_nan(array: Any) -> bool:
+    if not array.ndim:  # a NumPy reduction would be a tenth of a small call
+        return math.isnan(array)
+    return bool((np if getattr(array, "is_fully_addressable", True) else jnp).isnan(array).any())
 
 
 def as_floats(value: Any, name: str) -> Any:

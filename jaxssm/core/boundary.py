@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxssm.core import checks
-from jaxssm.core.arrays import cast, inside_transformation, is_traced, namespace, to_numpy
+from jaxssm.core.arrays import cast, has_nan, inside_transformation, is_traced, namespace, to_numpy
 from jaxssm.core.cores import calling_thread, on_all_cores
 from jaxssm.core.data import Data, Interface, read
 from jaxssm.core.hints import in_one_kernel, on_cpu
@@ -180,8 +180,7 @@ def on_best_route(function: Callable[..., Any], precision: Precision, known: Rou
     log_likelihood = (
         jax.tree.leaves(result)[0] if isinstance(result, Result | tuple) else getattr(result, "log_likelihood", result)
     )
-    isnan = np.isnan if getattr(log_likelihood, "is_fully_addressable", True) else jnp.isnan
-    return attempt(known._replace(careful=True)) if isnan(log_likelihood).any() else result
+    return attempt(known._replace(careful=True)) if has_nan(log_likelihood) else result
 
 
 def over_batch(function: Callable[..., Any], batch: Sequence, *extras: Any) -> Any:
