@@ -5,7 +5,7 @@ import numpy as np
 import oracles
 import pytest
 import statsmodels.api as sm
-from helpers import close, gaussian_hmm, make_lds, random_fields, slow, unit_gaussian, with_gaps
+from helpers import TOLERANCE, close, gaussian_hmm, make_lds, random_fields, slow, unit_gaussian, with_gaps
 from scipy import stats
 from scipy.linalg import expm
 
@@ -277,3 +277,25 @@ def test_online_regression_in_any_units(unit, first):
     for value, row in zip(y, inputs * [unit, 1], strict=True):
         state = model.step(state, value, row)
     close(state.mean * [unit, 1], np.linalg.lstsq(inputs, y)[0])
+
+
+@pytest.mark.parametrize("steps", [12, slow(1100)], ids=["at once", "in segments"])
+def test_regression_after_a_first_row_at_the_limit_of_the_precision(dtype, steps):
+    """No later row may be skipped: a coefficient is either right or still diffuse."""
+    model, determined = Regression(2) + Noise(1.0), 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        inputs, y = rng.normal(size=(steps, 2)).astype(dtype), rng.normal(size=steps).astype(dtype)
+        inputs[0] *= np.finfo(dtype).eps ** -0.625 * np.sqrt(steps / 12)
+        rows, values = oracles.exact(inputs.astype(float)), oracles.exact(y.astype(float))
+        (a, b), (_, d) = rows.T @ rows
+        cov = np.array([[d, -b], [-b, a]]) / (a * d - b * b)
+        mean, cov = (cov @ rows.T @ values).astype(float), cov.astype(float)
+        filtered, smoothed = model.filter(y, inputs), model.smooth(y, inputs)
+        close(filtered.log_likelihood, smoothed.log_likelihood, TOLERANCE[dtype])
+        for found in (filtered, smoothed):
+            if np.isfinite(found.cov[-1]).all():
+                determined += 1
+                close(found.mean[-1], mean, TOLERANCE[dtype], scale=np.sqrt(cov.diagonal()))
+                close(found.cov[-1], cov, TOLERANCE[dtype])
+    assert determined >= 30

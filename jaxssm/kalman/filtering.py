@@ -53,11 +53,11 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     return found | {"final": final, "log_normalizers": log_normalizers, "log_likelihood": log_normalizers.sum(0)}
 
 
-def first_factor(plan: Plan, system: System, cut: Segments, standardized: Array) -> wide.Factor:
-    """The factor from which to resolve these segments all at once."""
+def first_factor(plan: Plan, system: System, cut: Segments, standardized: Array, stepwise: bool = False) -> wide.Factor:
+    """The factor from which to resolve these segments, all at once or `stepwise`."""
 
     def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> wide.Factor:
-        factor = wide.Factor.of(prior)
+        factor = wide.Factor.of(prior, stepwise and system.has_regressors)
         return wide.noting_sizes(factor, rows, prior, transitions) if plan.flat and len(rows) > 1 else factor
 
     return system.in_each_lane(in_one_lane, system.wide, *join((standardized, cut.structure.transition.values)))
@@ -89,8 +89,10 @@ def _all_at_once(
         rows = {name: (value if name == "standardized" else value.sum(0))[None] for name, value in rows.items()}
     if system.wide is None:
         return rows, _last_belief(system, rows)
-    factor, integrate = first_factor(plan, system, cut, trace["standardized"]), partial(integration.over_filter, kept)
-    return system.in_each_lane(integrate, rows, system.wide, factor, steps, system.length)[:2]
+    factor = first_factor(plan, system, cut, trace["standardized"], stepwise=not last_only)
+    return system.in_each_lane(partial(integration.over_filter, kept), rows, system.wide, factor, steps, system.length)[
+        :2
+    ]
 
 
 def _with_handover(

@@ -65,7 +65,7 @@ def forward(
         after = after._replace(final=jax.tree.map(partial(jnp.where, has_ended), head.final, after.final))
         return done + 1, after, segments.with_results(results, done, {name: rows[None] for name, rows in found.items()})
 
-    factor = system.in_each_lane(wide.Factor.of, system.wide)
+    factor = system.in_each_lane(partial(wide.Factor.of, with_triangle=system.has_regressors), system.wide)
     factor = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, np.broadcast_shapes(leaf.shape, system.lanes)), factor)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), Head(cov, columns, factor))[0])
     results = segments.blank_results(plain, cov, columns[:, :1], inputs, {})

@@ -127,6 +127,11 @@ class System(NamedTuple):
     def may_be_flat(self) -> bool:
         return self.diffuse is not None or self.wide is not None
 
+    @property
+    def has_regressors(self) -> bool:
+        """Whether steps may see a flat state on very different scales."""
+        return self.may_be_flat and len(self.emission) > 1
+
     def in_each_lane(self, function: Callable[..., Any], *args: Any) -> Any:
         """Apply a function that is written without lanes."""
         if not self.length.ndim:

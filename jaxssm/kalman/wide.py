@@ -17,7 +17,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import absolute_dot, dot, einsum, matmul, zeroed
-from jaxssm.core.loops import fold, scan
+from jaxssm.core.loops import fold, join, scan
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import column_size
 from jaxssm.kalman.system import Belief, WidePart, rank_tolerance
@@ -29,12 +29,15 @@ class Factor(NamedTuple):
     rows: Array
     weight: Array
     flat: Array
+    dropped: Array  # each column's sum of the squared entries that were too small to determine its flat δ
     largest: Any = None  # each column's largest squared entry so far, which sets the size of its rounding errors
+    triangle: Any = None  # the rows so far, with nothing dropped
 
     @classmethod
-    def of(cls, prior: WidePart) -> Factor:
-        size, dtype = len(prior.flat), prior.basis.dtype
-        return cls(jnp.eye(size, size + 1, 1, dtype), prior.precision, prior.flat, jnp.zeros(size, dtype))
+    def of(cls, prior: WidePart, with_triangle: bool = False) -> Factor:
+        size, zeros = len(prior.flat), partial(jnp.zeros, dtype=prior.basis.dtype)
+        rows, triangle = jnp.eye(size, size + 1, 1, prior.basis.dtype), zeros((size + 1, size + 1))
+        return cls(rows, prior.precision, prior.flat, zeros(size), zeros(size), triangle if with_triangle else None)
 
 
 class Resolved(NamedTuple):
@@ -71,17 +74,20 @@ def noting_sizes(factor: Factor, rows: Array, start: WidePart, transitions: Arra
 @jax.custom_jvp
 def resolve(rows: Array, prior: WidePart, start: Factor) -> Resolved:
     """Absorb rows of shape (batches, rows in each, 1 + n)."""
-    size = len(prior.flat)
-    if len(rows) <= 2 and rows.shape[1] > 2 * size:
-        rows = jnp.linalg.qr(rows, mode="r")
-    own = column_size(prior.basis, prior.scale)
-    noise = rank_tolerance(rows.dtype) ** 2 * jnp.where(start.largest > 0, jnp.minimum(own, start.largest), own)
+    size, own, tolerance = len(prior.flat), column_size(prior.basis, prior.scale), rank_tolerance(rows.dtype) ** 2
+    noise = tolerance * jnp.where(start.largest > 0, jnp.minimum(own, start.largest), own)
+    if len(rows) == 1 or (len(rows) == 2 and rows.shape[1] > 2 * size):
+        rows = _triangle(rows)
+    last, (factor, log_weight) = scan(partial(_absorb_batch, noise), start._replace(largest=None, triangle=None), rows)
 
-    def absorb_batch(factor: Factor, batch: Array) -> tuple[Factor, Any]:
-        factor, log_weights = fold(partial(_absorb, noise), factor, batch, unroll=1)
-        return factor, (factor, log_weights.sum())
+    if start.triangle is not None:
+        # What was dropped can add up, or be as large as the entries that determine its δ later.
+        is_lossy = anywhere(factor.dropped > jnp.where(factor.flat, noise, tolerance * factor.weight))
+        afresh = partial(_afresh, noise, prior, start.triangle, rows)
+        factor, log_weight = lax.cond(is_lossy, afresh, lambda: (factor, log_weight))
+        triangle = _triangle(jnp.concatenate([start.triangle, join(rows)]))
+        last = jax.tree.map(lambda leaf: leaf[-1], factor)._replace(triangle=triangle)
 
-    last, (factor, log_weight) = scan(absorb_batch, start._replace(largest=None), rows)
     right_side = jnp.concatenate(
         [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
     )
@@ -92,18 +98,43 @@ def resolve(rows: Array, prior: WidePart, start: Factor) -> Resolved:
     )
 
 
+def _triangle(rows: Array) -> Array:
+    """A few rows with the same Gram matrix. With the data's column last, one entry has all that is new about each δ."""
+    return jnp.roll(jnp.linalg.qr(jnp.roll(rows, -1, -1), mode="r"), 1, -1)
+
+
+def _afresh(noise: Array, prior: WidePart, triangle: Array, rows: Array) -> tuple[Factor, Array]:
+    """Each batch's factor and log weight, from the prior and the triangle of all rows up to it. The first is empty."""
+
+    def add(triangle: Array, batch: Array) -> tuple[Array, Array]:
+        triangle = _triangle(jnp.concatenate([triangle, batch]))
+        return triangle, triangle
+
+    first = Factor.of(prior)._replace(largest=None)
+    factors, totals = jax.vmap(partial(_absorb_batch, noise, first))(scan(add, triangle, rows)[1])[1]
+    return factors, jnp.diff(totals, prepend=totals[:1])
+
+
+def _absorb_batch(noise: Array, factor: Factor, batch: Array) -> tuple[Factor, tuple[Factor, Array]]:
+    factor, log_weights = fold(partial(_absorb, noise), factor, batch, unroll=1)
+    return factor, (factor, log_weights.sum())
+
+
 def _absorb(noise: Array, factor: Factor, row: Array) -> tuple[Factor, Array]:
     columns = jnp.arange(len(row))
 
     def rotate(carry: tuple[Array, Array, Array], x: Any) -> tuple[Any, Factor]:
-        (row, weight, faint), (j, noise, (own_row, own_weight, flat, _)) = carry, x
-        entry = jnp.where(flat & ~faint & (weight * row[j] ** 2 <= noise), 0, row[j])
+        (row, weight, faint), (j, noise, (own_row, own_weight, flat, dropped, *_)) = carry, x
+        square = weight * row[j] ** 2
+        drops = flat & ~faint & (square <= noise)
+        entry = jnp.where(drops, 0, row[j])
         determines = flat & ~faint & (entry != 0)
         kept, added = jnp.where(determines, 0, own_weight), jnp.where(determines | (faint == flat), weight, 0)
         total = kept + added * entry**2
         new_row = jnp.where(columns == j, 1, kept / total * own_row + added * entry / total * row)
         rest = jnp.where(columns == j, 0, row - entry * own_row)
-        return (rest, weight * (own_weight / total), faint | determines), Factor(new_row, total, flat & ~determines)
+        own = Factor(new_row, total, flat & ~determines, dropped + jnp.where(drops, square, 0))
+        return (rest, weight * (own_weight / total), faint | determines), own
 
     start = row, jnp.ones((), row.dtype), jnp.zeros((), bool)
     (row, weight, faint), factor = fold(rotate, start, (columns[1:], noise, factor), unroll=1)
