@@ -14,6 +14,7 @@ from jaxssm.core.parallel import chunk_length
 from jaxssm.hmm.band import Band
 
 SEGMENT_ENTRIES = 2**13
+BEST_PATH_LANE_STATES = 36
 WIDE_BLOCK_ENTRIES = 2**13  # in each sequence; a larger block would need fresh pages of memory for every call
 
 
@@ -89,6 +90,12 @@ class Chain(NamedTuple):
 
 def lane_width(batch: Chain, light: bool = False) -> int:
     return block_width(batch.log_emission.shape[1:], batch, light)
+
+
+def best_path_lane_width(plan: Plan, batch: Chain) -> int:
+    """A dense step with many states fills the vector units alone, and has no matrix product to gain from lanes."""
+    is_wide = batch.log_emission.shape[2] > BEST_PATH_LANE_STATES and not plan.bandwidth
+    return 1 if is_wide else lane_width(batch, light=True)
 
 
 def block_width(shape: tuple[int, ...], batch: Any, light: bool = False) -> int:

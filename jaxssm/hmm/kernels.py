@@ -14,14 +14,13 @@ from jaxssm.core.lanes import vectorize
 from jaxssm.core.routes import Route, choose, retry, route
 from jaxssm.hmm import chunks, forward_backward, paths
 from jaxssm.hmm.band import LOOK_UP_COST
-from jaxssm.hmm.chain import Chain, Plan, lane_width
+from jaxssm.hmm.chain import Chain, Plan, best_path_lane_width, lane_width
 from jaxssm.hmm.forward_backward import Inference
 from jaxssm.hmm.numbers import Logarithmic, Scaled
 from jaxssm.hmm.paths import Path
 from jaxssm.hmm.scans import scan_states
 
 ARITHMETICS: tuple[Any, Any] = Logarithmic, Scaled  # the careful one and the fast one
-BEST_PATH_LANE_STATES = 36  # with more, one dense step fills the vector units alone
 SCORES = {"initial": "initial_score", "transition": "transition_score", "log_emission": "smoothed"}
 
 
@@ -44,8 +43,7 @@ def log_likelihood(chain: Chain) -> Array:
 
 def viterbi(chain: Chain) -> Path:
     plan = _plan(route(), chain, "best path")
-    has_lanes = len(chain.initial) <= BEST_PATH_LANE_STATES or plan.bandwidth
-    best_path = vectorize(partial(chunks.best_path, plan), lambda batch: lane_width(batch, True) if has_lanes else 1)
+    best_path = vectorize(partial(chunks.best_path, plan), partial(best_path_lane_width, plan))
 
     def along_path(chain: Chain) -> Path:
         states = best_path(lax.stop_gradient(chain)).states

@@ -90,9 +90,8 @@ def _all_at_once(
     if system.wide is None:
         return rows, _last_belief(system, rows)
     factor = first_factor(plan, system, cut, trace["standardized"], stepwise=not last_only)
-    return system.in_each_lane(partial(integration.over_filter, kept), rows, system.wide, factor, steps, system.length)[
-        :2
-    ]
+    integrate = partial(integration.over_filter, kept)
+    return system.in_each_lane(integrate, rows, system.wide, factor, steps, system.length)[:2]
 
 
 def _with_handover(
