@@ -299,3 +299,14 @@ def test_regression_after_a_first_row_at_the_limit_of_the_precision(dtype, steps
                 close(found.mean[-1], mean, TOLERANCE[dtype], scale=np.sqrt(cov.diagonal()))
                 close(found.cov[-1], cov, TOLERANCE[dtype])
     assert determined >= 30
+
+
+def test_regression_on_a_ramp_that_rises_out_of_rounding_errors():
+    steps, model = 1100, Regression(2) + Noise(1.0)
+    y = np.random.default_rng(0).normal(3, size=steps)
+    for middle, width in ((800, 15), (700, 10), (600, 25)):
+        inputs = np.c_[np.ones(steps), stats.logistic.cdf(np.arange(steps), middle, width)]
+        (mean, squares, *_), found = np.linalg.lstsq(inputs, y), model.filter(y, inputs)
+        expected = -0.5 * (steps * np.log(2 * np.pi) + np.linalg.slogdet(inputs.T @ inputs)[1] + squares[0])
+        close(found.log_normalizers.sum(), expected)
+        close(found.mean[-1], mean)

@@ -53,12 +53,12 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     return found | {"final": final, "log_normalizers": log_normalizers, "log_likelihood": log_normalizers.sum(0)}
 
 
-def first_factor(plan: Plan, system: System, cut: Segments, standardized: Array, stepwise: bool = False) -> wide.Factor:
-    """The factor from which to resolve these segments, all at once or `stepwise`."""
+def first_progress(plan: Plan, system: System, cut: Segments, standardized: Array, stepwise: bool) -> wide.Progress:
+    """From which to resolve these segments, all at once or `stepwise`."""
 
-    def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> wide.Factor:
-        factor = wide.Factor.of(prior, stepwise and system.has_regressors)
-        return wide.noting_sizes(factor, rows, prior, transitions) if plan.flat and len(rows) > 1 else factor
+    def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> wide.Progress:
+        progress = wide.Progress.of(prior, stepwise and system.has_regressors)
+        return wide.noting_sizes(progress, rows, prior, transitions) if plan.flat and len(rows) > 1 else progress
 
     return system.in_each_lane(in_one_lane, system.wide, *join((standardized, cut.structure.transition.values)))
 
@@ -89,9 +89,9 @@ def _all_at_once(
         rows = {name: (value if name == "standardized" else value.sum(0))[None] for name, value in rows.items()}
     if system.wide is None:
         return rows, _last_belief(system, rows)
-    factor = first_factor(plan, system, cut, trace["standardized"], stepwise=not last_only)
+    progress = first_progress(plan, system, cut, trace["standardized"], stepwise=not last_only)
     integrate = partial(integration.over_filter, kept)
-    return system.in_each_lane(integrate, rows, system.wide, factor, steps, system.length)[:2]
+    return system.in_each_lane(integrate, rows, system.wide, progress, steps, system.length)[:2]
 
 
 def _with_handover(

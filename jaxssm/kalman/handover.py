@@ -25,7 +25,7 @@ class Head(NamedTuple):
 
     cov: Array
     columns: Array
-    factor: wide.Factor
+    progress: wide.Progress
     mixing: Any = None  # δ's posterior so far, as in `wide.Resolved`
     final: Any = None  # the belief after the last step so far
     following: Any = None  # the belief about the next state
@@ -60,17 +60,17 @@ def forward(
 
     def advance(state: tuple[Array, Head, Any]) -> tuple[Array, Head, Any]:
         done, head, results = state
-        after, found = segment(done, Head(head.cov, head.columns, head.factor))
+        after, found = segment(done, Head(head.cov, head.columns, head.progress))
         has_ended = (system.length <= done * length) & (done > 0)
         after = after._replace(final=jax.tree.map(partial(jnp.where, has_ended), head.final, after.final))
         return done + 1, after, segments.with_results(results, done, {name: rows[None] for name, rows in found.items()})
 
-    factor = system.in_each_lane(partial(wide.Factor.of, with_triangle=system.has_regressors), system.wide)
-    factor = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, np.broadcast_shapes(leaf.shape, system.lanes)), factor)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), Head(cov, columns, factor))[0])
+    progress = system.in_each_lane(partial(wide.Progress.of, with_record=system.has_regressors), system.wide)
+    progress = jax.tree.map(lambda a: jnp.broadcast_to(a, np.broadcast_shapes(a.shape, system.lanes)), progress)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), Head(cov, columns, progress))[0])
     results = segments.blank_results(plain, cov, columns[:, :1], inputs, {})
     own = {name: jnp.zeros((count, *columns.shape), columns.dtype) for name in wanted & {"start_columns"}}
-    first = blank._replace(cov=cov, columns=columns, factor=factor)
+    first = blank._replace(cov=cov, columns=columns, progress=progress)
     done, head, results = lax.while_loop(goes_on, advance, (jnp.int32(0), first, results | own))
 
     own = {name: results.pop(name) for name in own}
@@ -102,12 +102,12 @@ def _resolve(
     before: Head,
     cov: Array,
     columns: Array,
-) -> tuple[dict[str, Array], wide.Factor, Array, Belief | None, Belief]:
+) -> tuple[dict[str, Array], wide.Progress, Array, Belief | None, Belief]:
     """A segment's results, and the rest of the `Head` after it."""
     start = prior._replace(basis=before.columns[:, 1:])
-    factor = wide.noting_sizes(before.factor, trace["standardized"], start, steps.structure.transition.values)
-    found, final, (mixing, flat, _, factor) = integration.over_filter(wanted, trace, prior, factor, steps, left)
-    return found, factor, mixing[-1], final, wide.integrate(columns, cov, mixing[-1], flat[-1], prior)
+    progress = wide.noting_sizes(before.progress, trace["standardized"], start, steps.structure.transition.values)
+    found, final, (mixing, flat, _, progress) = integration.over_filter(wanted, trace, prior, progress, steps, left)
+    return found, progress, mixing[-1], final, wide.integrate(columns, cov, mixing[-1], flat[-1], prior)
 
 
 def _is_wide(head: Head, pinned: Array) -> Array:

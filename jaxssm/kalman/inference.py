@@ -70,8 +70,8 @@ def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segmen
         log_likelihood, posterior = trace["log_likelihood"].sum(0), None
     else:
         rows = trace["standardized"].reshape(1, -1, *trace["standardized"].shape[4:])
-        factor = filtering.first_factor(plan, system, cut, trace["standardized"])
-        resolved = system.in_each_lane(wide.resolve, rows, system.wide, factor)
+        progress = filtering.first_progress(plan, system, cut, trace["standardized"], stepwise=False)
+        resolved = system.in_each_lane(wide.resolve, rows, system.wide, progress)
         log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[0]
         posterior = resolved.mixing[0], resolved.flat[0]
         mean_record = jax.tree.map(partial(integration.mix, resolved.mixing[0]), mean_record)
@@ -98,7 +98,7 @@ def _with_handover(plan: Plan, wanted: frozenset[str], system: System, cut: Segm
     information, r, found = segments.with_steady_state(plain, inputs, state, rows, spare=count)
 
     widened, r, mixing = system.in_each_lane(handover.take_back, head, information, r)
-    augmented = _passes(plan, wanted, system, (head.mixing, head.factor.flat)).traced_once()
+    augmented = _passes(plan, wanted, system, (head.mixing, head.progress.factor.flat)).traced_once()
     inputs = covariances, (data, integration.mix(mixing, trace["start_columns"]))
     found |= {name: jnp.zeros(found["mean"].shape, bool) for name in wanted & {"unknown"}}
     state = len(cut.y) - count, shared(widened, information.shape), r, found

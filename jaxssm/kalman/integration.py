@@ -33,14 +33,14 @@ def over_filter(
     wanted: frozenset[str],
     trace: dict[str, Array],
     prior: WidePart,
-    factor: wide.Factor,
+    progress: wide.Progress,
     steps: Segments,
     length: Array,
 ) -> Integrated:
     """At each step, integrate over the posterior that the steps so far give the wide part."""
     rows = trace["standardized"].reshape(len(trace["log_scale"]), -1, len(prior.flat) + 1)
     mixing, flat, log_weight, _ = resolved = wide.resolve(
-        jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, factor
+        jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, progress
     )
     beliefs = {
         stage: wide.integrate(trace[f"{stage}_mean"], trace[f"{stage}_cov"], mixing[known], flat[known], prior)

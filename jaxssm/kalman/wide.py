@@ -30,14 +30,33 @@ class Factor(NamedTuple):
     weight: Array
     flat: Array
     dropped: Array  # each column's sum of the squared entries that were too small to determine its flat δ
-    largest: Any = None  # each column's largest squared entry so far, which sets the size of its rounding errors
-    triangle: Any = None  # the rows so far, with nothing dropped
 
     @classmethod
-    def of(cls, prior: WidePart, with_triangle: bool = False) -> Factor:
+    def of(cls, prior: WidePart) -> Factor:
+        size, dtype = len(prior.flat), prior.basis.dtype
+        return cls(jnp.eye(size, size + 1, 1, dtype), prior.precision, prior.flat, jnp.zeros(size, dtype))
+
+
+class Record(NamedTuple):
+    """The rows so far with nothing dropped, and the log weight that has been reported for them."""
+
+    triangle: Array
+    log_weight: Array
+
+
+class Progress(NamedTuple):
+    """What `resolve` goes on from. It has no derivative."""
+
+    factor: Factor
+    largest: Array  # each column's largest squared entry so far, which sets the size of its rounding errors
+    record: Record | None
+
+    @classmethod
+    def of(cls, prior: WidePart, with_record: bool) -> Progress:
         size, zeros = len(prior.flat), partial(jnp.zeros, dtype=prior.basis.dtype)
-        rows, triangle = jnp.eye(size, size + 1, 1, prior.basis.dtype), zeros((size + 1, size + 1))
-        return cls(rows, prior.precision, prior.flat, zeros(size), zeros(size), triangle if with_triangle else None)
+        return cls(
+            Factor.of(prior), zeros(size), Record(zeros((size + 1, size + 1)), zeros(())) if with_record else None
+        )
 
 
 class Resolved(NamedTuple):
@@ -46,11 +65,11 @@ class Resolved(NamedTuple):
     mixing: Array  # [[1, 0], [mean, B]], with δ = mean + B ε; ε_j is standard normal or flat
     flat: Array
     log_weight: Array  # what the batch adds to the log-likelihood
-    factor: Factor  # after the last batch, to go on from; it has no derivative
+    progress: Progress  # after the last batch
 
 
-def noting_sizes(factor: Factor, rows: Array, start: WidePart, transitions: Array) -> Factor:
-    """The factor, ready for these rows of shape (steps, ..., 1 + n). `start` has the first step's columns.
+def noting_sizes(progress: Progress, rows: Array, start: WidePart, transitions: Array) -> Progress:
+    """The progress, ready for these rows of shape (steps, ..., 1 + n). `start` has the first step's columns.
 
     A stable state may shrink a long way before it is first observed. Rounding errors shrink with it, and it stays flat.
     So an entry that is tiny beside its column's first size counts unless it is also tiny beside the size at its step.
@@ -64,38 +83,37 @@ def noting_sizes(factor: Factor, rows: Array, start: WidePart, transitions: Arra
         return matmul(transition, basis), jnp.where(counts, squares, 0).max(0)
 
     largest = once(squares).max((0, 1))
-    tiny = factor.flat & (largest > factor.largest) & (largest <= tolerance * column_size(start.basis, start.scale))
+    grows = progress.factor.flat & (largest > progress.largest)
+    tiny = grows & (largest <= tolerance * column_size(start.basis, start.scale))
     largest = lax.cond(
         anywhere(tiny), lambda: scan(move, start.basis, (transitions, squares))[1].max(0), lambda: largest
     )
-    return factor._replace(largest=jnp.maximum(factor.largest, largest))
+    return progress._replace(largest=jnp.maximum(progress.largest, largest))
 
 
 @jax.custom_jvp
-def resolve(rows: Array, prior: WidePart, start: Factor) -> Resolved:
+def resolve(rows: Array, prior: WidePart, start: Progress) -> Resolved:
     """Absorb rows of shape (batches, rows in each, 1 + n)."""
     size, own, tolerance = len(prior.flat), column_size(prior.basis, prior.scale), rank_tolerance(rows.dtype) ** 2
     noise = tolerance * jnp.where(start.largest > 0, jnp.minimum(own, start.largest), own)
     if len(rows) == 1 or (len(rows) == 2 and rows.shape[1] > 2 * size):
         rows = _triangle(rows)
-    last, (factor, log_weight) = scan(partial(_absorb_batch, noise), start._replace(largest=None, triangle=None), rows)
+    factor, log_weight = scan(partial(_absorb_batch, noise), start.factor, rows)[1]
 
-    if start.triangle is not None:
+    if (record := start.record) is not None:
         # What was dropped can add up, or be as large as the entries that determine its δ later.
         is_lossy = anywhere(factor.dropped > jnp.where(factor.flat, noise, tolerance * factor.weight))
-        afresh = partial(_afresh, noise, prior, start.triangle, rows)
+        afresh = partial(_afresh, noise, prior, record, rows)
         factor, log_weight = lax.cond(is_lossy, afresh, lambda: (factor, log_weight))
-        triangle = _triangle(jnp.concatenate([start.triangle, join(rows)]))
-        last = jax.tree.map(lambda leaf: leaf[-1], factor)._replace(triangle=triangle)
+        record = Record(_triangle(jnp.concatenate([record.triangle, join(rows)])), record.log_weight + log_weight.sum())
 
     right_side = jnp.concatenate(
         [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
     )
     solution = solve_triangular(factor.rows[..., 1:], right_side, unit_diagonal=True)
     first = jnp.broadcast_to(jnp.eye(1, size + 1, dtype=rows.dtype), (len(rows), 1, size + 1))
-    return Resolved(
-        jnp.concatenate([first, solution], 1), factor.flat, log_weight, last._replace(largest=start.largest)
-    )
+    progress = Progress(jax.tree.map(lambda leaf: leaf[-1], factor), start.largest, record)
+    return Resolved(jnp.concatenate([first, solution], 1), factor.flat, log_weight, progress)
 
 
 def _triangle(rows: Array) -> Array:
@@ -103,16 +121,18 @@ def _triangle(rows: Array) -> Array:
     return jnp.roll(jnp.linalg.qr(jnp.roll(rows, -1, -1), mode="r"), 1, -1)
 
 
-def _afresh(noise: Array, prior: WidePart, triangle: Array, rows: Array) -> tuple[Factor, Array]:
-    """Each batch's factor and log weight, from the prior and the triangle of all rows up to it. The first is empty."""
+def _afresh(noise: Array, prior: WidePart, record: Record, rows: Array) -> tuple[Factor, Array]:
+    """Each batch's factor and log weight, from the prior and the triangle of all rows up to it."""
 
     def add(triangle: Array, batch: Array) -> tuple[Array, Array]:
         triangle = _triangle(jnp.concatenate([triangle, batch]))
         return triangle, triangle
 
-    first = Factor.of(prior)._replace(largest=None)
-    factors, totals = jax.vmap(partial(_absorb_batch, noise, first))(scan(add, triangle, rows)[1])[1]
-    return factors, jnp.diff(totals, prepend=totals[:1])
+    triangles = scan(add, record.triangle, rows)[1]
+    factors, totals = jax.vmap(partial(_absorb_batch, noise, Factor.of(prior)))(triangles)[1]
+    # With less `noise` now, the earlier rows may determine more than was reported. The first new row takes that up.
+    totals = jnp.where(jnp.cumsum((rows != 0).any((1, 2))) > 0, totals, record.log_weight)
+    return factors, jnp.diff(totals, prepend=record.log_weight[None])
 
 
 def _absorb_batch(noise: Array, factor: Factor, batch: Array) -> tuple[Factor, tuple[Factor, Array]]:
@@ -124,7 +144,7 @@ def _absorb(noise: Array, factor: Factor, row: Array) -> tuple[Factor, Array]:
     columns = jnp.arange(len(row))
 
     def rotate(carry: tuple[Array, Array, Array], x: Any) -> tuple[Any, Factor]:
-        (row, weight, faint), (j, noise, (own_row, own_weight, flat, dropped, *_)) = carry, x
+        (row, weight, faint), (j, noise, (own_row, own_weight, flat, dropped)) = carry, x
         square = weight * row[j] ** 2
         drops = flat & ~faint & (square <= noise)
         entry = jnp.where(drops, 0, row[j])
@@ -142,7 +162,7 @@ def _absorb(noise: Array, factor: Factor, row: Array) -> tuple[Factor, Array]:
 
 
 @resolve.defjvp
-def _(primals: tuple[Array, WidePart, Factor], tangents: tuple[Any, ...]) -> tuple[Resolved, Resolved]:
+def _(primals: tuple[Array, WidePart, Progress], tangents: tuple[Any, ...]) -> tuple[Resolved, Resolved]:
     """The posterior depends on the rows through their Gram matrix alone.
 
     Unlike the rotations, that is smooth at zeros.
