@@ -48,7 +48,7 @@ def linear(shape):
     if y.ndim == 2:
         for univariate in (False, True):
             name, peer = "statsmodels" + " univariate" * univariate, kalman.in_statsmodels(model, y, univariate)
-            smoother = peer.simulation_smoother(SIMULATION_STATE)
+            smoother = peer.simulation_smoother(SIMULATION_STATE, rng=np.random.default_rng(1))  # 0 made the data
             peers["filter"][name] = Job(peer._filter, lambda found: np.asarray(found.filtered_state).T)
             peers["sample_posterior"][name] = Job(
                 smoother.simulate, lambda _, s=smoother: mean_square(s.simulated_state)
