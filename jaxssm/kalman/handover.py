@@ -107,7 +107,7 @@ def _resolve(
     start = prior._replace(basis=before.columns[:, 1:])
     progress = wide.noting_sizes(before.progress, trace["standardized"], start, steps.structure.transition.values)
     found, final, (mixing, flat, _, progress) = integration.over_filter(wanted, trace, prior, progress, steps, left)
-    return found, progress, mixing[-1], final, wide.integrate(columns, cov, mixing[-1], flat[-1], prior)
+    return found, progress, mixing[-1], final, integration.from_columns(columns, cov, mixing[-1], flat[-1], prior)
 
 
 def _is_wide(head: Head, pinned: Array) -> Array:

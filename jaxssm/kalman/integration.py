@@ -3,18 +3,22 @@
 These functions are written without lanes.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
-from jaxssm.core.linalg import apply, dot, einsum
+from jaxssm.core.linalg import absolute_dot, apply, dot, einsum, zeroed
 from jaxssm.core.loops import each_row
+from jaxssm.core.routes import anywhere
 from jaxssm.kalman import wide
+from jaxssm.kalman.conditioning import column_size
 from jaxssm.kalman.forward import INNOVATIONS, forward_passes
 from jaxssm.kalman.segments import Segments
-from jaxssm.kalman.system import Belief, Moments, WidePart
+from jaxssm.kalman.system import Belief, Moments, WidePart, rank_tolerance
 
 
 class Integrated(NamedTuple):
@@ -43,7 +47,7 @@ def over_filter(
         jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, progress
     )
     beliefs = {
-        stage: wide.integrate(trace[f"{stage}_mean"], trace[f"{stage}_cov"], mixing[known], flat[known], prior)
+        stage: from_columns(trace[f"{stage}_mean"], trace[f"{stage}_cov"], mixing[known], flat[known], prior)
         for stage, known in (("predicted", slice(None, -1)), ("filtered", slice(1, None)))
         if f"{stage}_mean" in trace
     }
@@ -91,12 +95,41 @@ def over_smoother(
     With a `readout`, the covariances that are given and all the results are those of readout @ z.
     """
     mixing, flat = posterior
-    belief = wide.integrate_mixed(columns, given.get("cov", 0), mixing, flat, prior)
+    belief = _from_mixed(columns, given.get("cov", 0), mixing, flat, prior)
     if readout is not None:
         return Belief(apply(readout, belief.mean), belief.cov, belief.wide.project(readout)).moments()._asdict()
     spread = belief.wide.finite
     following = jnp.concatenate([spread[1:], jnp.where(flat, 0, beyond[None, :, 1:])])
     return belief.moments()._asdict() | {"cross_cov": given.get("cross_cov", 0) + dot(following, spread.mT)}
+
+
+def from_columns(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
+    """The belief about a state with mean columns @ (1, δ) and covariance `cov` given δ. They may be stacked."""
+    return _belief(dot(columns, mixing), cov, flat, prior, lambda: absolute_dot(columns[..., 1:], mixing[..., 1:, 1:]))
+
+
+def _from_mixed(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
+    """The same from columns for (1, ε), with one mixing for all."""
+
+    def terms() -> Array:
+        square = lax.stop_gradient(mixing[1:, 1:])
+        unmixing = solve_triangular(square, jnp.eye(len(flat), dtype=square.dtype))
+        return absolute_dot(mixed[..., 1:], absolute_dot(unmixing, square))
+
+    return _belief(mixed, cov, flat, prior, terms)
+
+
+def _belief(mixed: Array, cov: Any, flat: Array, prior: WidePart, terms: Callable[[], Array]) -> Belief:
+    """`terms` bounds what was summed for each entry of ε's columns. It is needed only while some are flat."""
+    basis = mixed[..., 1:]
+
+    def is_rounding() -> Array:
+        """Tiny beside the terms of its column. A whole column is, once a singular transition has wiped it out."""
+        noise = rank_tolerance(basis.dtype) ** 2 * column_size(terms(), prior.scale)
+        return flat[..., None, :] & (basis**2 / prior.scale[:, None] <= noise[..., None, :])
+
+    basis = zeroed(basis, lax.cond(anywhere(flat), is_rounding, lambda: jnp.zeros(basis.shape, bool)))
+    return Belief(mixed[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
 
 
 def last_step(per_step: Any, length: Array) -> Any:

@@ -5,7 +5,6 @@ Gentleman's square-root-free rotations. A flat prior has precision 1 / κ, and t
 flagging each weight that carries that factor.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +15,11 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import once
-from jaxssm.core.linalg import absolute_dot, dot, einsum, matmul, zeroed
+from jaxssm.core.linalg import dot, einsum, matmul
 from jaxssm.core.loops import fold, join, scan
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import column_size
-from jaxssm.kalman.system import Belief, WidePart, rank_tolerance
+from jaxssm.kalman.system import WidePart, rank_tolerance
 
 
 class Factor(NamedTuple):
@@ -186,33 +185,3 @@ def _(primals: tuple[Array, WidePart, Progress], tangents: tuple[Any, ...]) -> t
     pull = (half + half.mT)[:, 1:].at[:, :, 1:].multiply(0.5) + turn[:, 1:]
     no_change = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.typeof(leaf).to_tangent_aval().dtype), resolved)
     return resolved, no_change._replace(mixing=-dot(mixing[:, :, 1:], pull), log_weight=log_weight)
-
-
-def integrate(columns: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
-    """The belief about a state with mean columns @ (1, δ) and covariance `cov` given δ. They may be stacked."""
-    return _belief(dot(columns, mixing), cov, flat, prior, lambda: absolute_dot(columns[..., 1:], mixing[..., 1:, 1:]))
-
-
-def integrate_mixed(mixed: Array, cov: Any, mixing: Array, flat: Array, prior: WidePart) -> Belief:
-    """The same from columns for (1, ε), with one mixing for all."""
-
-    def terms() -> Array:
-        square = lax.stop_gradient(mixing[1:, 1:])
-        return absolute_dot(
-            mixed[..., 1:], absolute_dot(solve_triangular(square, jnp.eye(len(flat), dtype=square.dtype)), square)
-        )
-
-    return _belief(mixed, cov, flat, prior, terms)
-
-
-def _belief(mixed: Array, cov: Any, flat: Array, prior: WidePart, terms: Callable[[], Array]) -> Belief:
-    """`terms` bounds what was summed for each entry of ε's columns. It is needed only while some are flat."""
-    basis = mixed[..., 1:]
-
-    def is_rounding() -> Array:
-        """Tiny beside the terms of its column. A whole column is, once a singular transition has wiped it out."""
-        noise = rank_tolerance(basis.dtype) ** 2 * column_size(terms(), prior.scale)
-        return flat[..., None, :] & (basis**2 / prior.scale[:, None] <= noise[..., None, :])
-
-    basis = zeroed(basis, lax.cond(anywhere(flat), is_rounding, lambda: jnp.zeros(basis.shape, bool)))
-    return Belief(mixed[..., 0], cov, WidePart(basis, jnp.ones_like(prior.precision), flat, prior.scale))
