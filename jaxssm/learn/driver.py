@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxssm.core.arrays import to_numpy
+from jaxssm.core.arrays import has_nan, to_numpy
 from jaxssm.core.hints import in_one_kernel
 from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence
@@ -74,7 +74,7 @@ class Run:
             return to_numpy(_stretch(method, source.mesh, goal, self.search, source.resident, np.int32(passes)))
         totals = self._totals(method, jax.device_put(goal))
         search = to_numpy(_update(method, goal, self.search, totals))
-        return search, search.iteration[None], search.latest[None], np.isnan(totals[0]).any()
+        return search, search.iteration[None], search.latest[None], has_nan(totals[0])
 
     def _totals(self, method: Method, goal: Goal) -> Any:
         source = self.problem.source

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxssm.core.arrays import cast, inside_transformation, to_numpy
+from jaxssm.core.arrays import cast, has_nan, inside_transformation, to_numpy
 from jaxssm.core.boundary import Precision, check
 from jaxssm.core.data import Data, Interface
 from jaxssm.core.module import Spec, static
@@ -116,7 +116,7 @@ class Problem(NamedTuple):
         for assumed in dict.fromkeys([self.hopeful_route, self.route]):
             with assume(assumed):
                 result = to_numpy(function(*args))
-            if not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(result)):
+            if not any(map(has_nan, jax.tree.leaves(result))):
                 break
         return result
 
