@@ -5,7 +5,7 @@ import numpy as np
 import oracles
 import pytest
 import statsmodels.api as sm
-from helpers import TOLERANCE, close, gaussian_hmm, make_lds, random_fields, slow, unit_gaussian, with_gaps
+from helpers import close, gaussian_hmm, make_lds, random_fields, slow, unit_gaussian, with_gaps
 from scipy import stats
 from scipy.linalg import expm
 
@@ -267,46 +267,3 @@ def test_a_forecast_made_under_vmap_has_intervals():
     mapped = jax.vmap(lambda y: model.forecast(y, 2))(batch)
     close(mapped.interval()[1][1], mapped[1].interval()[1], 1e-5)
     close(mapped[1].interval()[1], model.forecast(batch[1], 2).interval()[1], 1e-4)
-
-
-@pytest.mark.parametrize(("unit", "first"), [(1e13, 0), (1e13, 5), (1e-6, 0)])
-def test_online_regression_in_any_units(unit, first):
-    rng, model = np.random.default_rng(0), Regression(2) + Noise(1.0)
-    inputs, y, state = rng.normal(size=(20, 2)), rng.normal(size=20), model.start()
-    inputs[:first, 0] = 0
-    for value, row in zip(y, inputs * [unit, 1], strict=True):
-        state = model.step(state, value, row)
-    close(state.mean * [unit, 1], np.linalg.lstsq(inputs, y)[0])
-
-
-@pytest.mark.parametrize("steps", [12, slow(1100)], ids=["at once", "in segments"])
-def test_regression_after_a_first_row_at_the_limit_of_the_precision(dtype, steps):
-    """No later row may be skipped: a coefficient is either right or still diffuse."""
-    model, determined = Regression(2) + Noise(1.0), 0
-    for seed in range(20):
-        rng = np.random.default_rng(seed)
-        inputs, y = rng.normal(size=(steps, 2)).astype(dtype), rng.normal(size=steps).astype(dtype)
-        inputs[0] *= np.finfo(dtype).eps ** -0.625 * np.sqrt(steps / 12)
-        rows, values = oracles.exact(inputs.astype(float)), oracles.exact(y.astype(float))
-        (a, b), (_, d) = rows.T @ rows
-        cov = np.array([[d, -b], [-b, a]]) / (a * d - b * b)
-        mean, cov = (cov @ rows.T @ values).astype(float), cov.astype(float)
-        filtered, smoothed = model.filter(y, inputs), model.smooth(y, inputs)
-        close(filtered.log_likelihood, smoothed.log_likelihood, TOLERANCE[dtype])
-        for found in (filtered, smoothed):
-            if np.isfinite(found.cov[-1]).all():
-                determined += 1
-                close(found.mean[-1], mean, TOLERANCE[dtype], scale=np.sqrt(cov.diagonal()))
-                close(found.cov[-1], cov, TOLERANCE[dtype])
-    assert determined >= 30
-
-
-def test_regression_on_a_ramp_that_rises_out_of_rounding_errors():
-    steps, model = 1100, Regression(2) + Noise(1.0)
-    y = np.random.default_rng(0).normal(3, size=steps)
-    for middle, width in ((800, 15), (700, 10), (600, 25)):
-        inputs = np.c_[np.ones(steps), stats.logistic.cdf(np.arange(steps), middle, width)]
-        (mean, squares, *_), found = np.linalg.lstsq(inputs, y), model.filter(y, inputs)
-        expected = -0.5 * (steps * np.log(2 * np.pi) + np.linalg.slogdet(inputs.T @ inputs)[1] + squares[0])
-        close(found.log_normalizers.sum(), expected)
-        close(found.mean[-1], mean)

@@ -64,18 +64,19 @@ def split_prior(system: System) -> System:
 
 
 def rescale(system: System) -> System:
-    """Shrink the scale and the sliver of each state that is still flat on its own, if these steps call for that.
+    """Adapt a resumed system's wide part to the units of these steps' inputs, which it learns only as they come.
 
-    An online filter learns the units of its inputs only as they come. Such a state's covariances have no effect.
+    A state's scale follows its largest input. Its sliver can shrink too while it is flat on its own and unseen, because
+    its covariances then have no effect.
     """
     wide, size = system.wide, len(system.initial_cov)
-    entries = wide.basis != 0
-    is_flat_alone = (entries & wide.flat & (entries.sum(0) == 1)).any(1)
+    is_unseen, entries = wide.flat & (wide.progress.largest == 0), wide.basis != 0
     scale = posterior_variance(lax.stop_gradient(system), size, typical=True)
-    shrinks = is_flat_alone & (scale > 0) & (scale < wide.scale) & ~jnp.isnan(system.y).all()
-    scale = jnp.where(shrinks, scale, wide.scale)
-    factor = jnp.sqrt(scale / wide.scale)
-    return system._replace(initial_cov=system.initial_cov * jnp.outer(factor, factor), wide=wide._replace(scale=scale))
+    scale = jnp.where((scale > 0) & (scale < jnp.where(is_unseen, jnp.inf, wide.scale)), scale, wide.scale)
+    is_alone = (entries & is_unseen & (entries.sum(0) == 1)).any(1)
+    factor = jnp.sqrt(jnp.where(is_alone & (scale < wide.scale), scale / wide.scale, 1))
+    wide = wide._replace(scale=scale, progress=wide.progress._replace(expected=1 / scale))
+    return system._replace(initial_cov=system.initial_cov * jnp.outer(factor, factor), wide=wide)
 
 
 def column_size(basis: Array, scale: Array) -> Array:

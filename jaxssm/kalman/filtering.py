@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxssm.core import linalg
 from jaxssm.core.loops import join
-from jaxssm.kalman import handover, integration, parallel, segments, wide
+from jaxssm.kalman import handover, integration, parallel, segments, triangles, wide
 from jaxssm.kalman.forward import forward_passes
 from jaxssm.kalman.segments import Passes, Plan, Segments
 from jaxssm.kalman.system import Belief, Moments, System, WidePart
@@ -58,7 +58,8 @@ def first_progress(plan: Plan, system: System, cut: Segments, standardized: Arra
 
     def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> wide.Progress:
         progress = wide.Progress.of(prior, stepwise and system.has_regressors)
-        return wide.noting_sizes(progress, rows, prior, transitions) if plan.flat and len(rows) > 1 else progress
+        has_sizes = prior.progress is not None or (plan.flat and len(rows) > 1)
+        return wide.noting_sizes(progress, rows, prior, transitions) if has_sizes else progress
 
     return system.in_each_lane(in_one_lane, system.wide, *join((standardized, cut.structure.transition.values)))
 
@@ -89,7 +90,8 @@ def _all_at_once(
         rows = {name: (value if name == "standardized" else value.sum(0))[None] for name, value in rows.items()}
     if system.wide is None:
         return rows, _last_belief(system, rows)
-    progress = first_progress(plan, system, cut, trace["standardized"], stepwise=not last_only)
+    stepwise = not last_only or triangles.are_few(len(system.y) * system.y.shape[1], 1 + len(system.initial_cov))
+    progress = first_progress(plan, system, cut, trace["standardized"], stepwise)
     integrate = partial(integration.over_filter, kept)
     return system.in_each_lane(integrate, rows, system.wide, progress, steps, system.length)[:2]
 
@@ -110,7 +112,9 @@ def _last_belief(system: System, rows: dict[str, Array]) -> Belief | None:
     mean, cov = system.in_each_lane(integration.last_step, moments, system.length)
     zero, scale = jnp.zeros_like(mean), jnp.maximum(_scale(system), jnp.finfo(mean.dtype).tiny)
     spent = WidePart(jnp.zeros_like(cov), precision=zero + 1, flat=zero > 0, scale=zero + lax.stop_gradient(scale))
-    return Belief(mean, cov, spent)
+    if system.wide is None or system.wide.progress is None:
+        return Belief(mean, cov, spent)
+    return Belief(mean, cov, spent, Belief(mean, cov, system.in_each_lane(wide.keeping_evidence, spent)))
 
 
 def _scale(system: System) -> Array:

@@ -70,11 +70,13 @@ def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segmen
         log_likelihood, posterior = trace["log_likelihood"].sum(0), None
     else:
         rows = trace["standardized"].reshape(1, -1, *trace["standardized"].shape[4:])
+        if system.wide.progress is not None:
+            rows = jnp.concatenate([jnp.zeros_like(rows), rows])
         progress = filtering.first_progress(plan, system, cut, trace["standardized"], stepwise=False)
         resolved = system.in_each_lane(wide.resolve, rows, system.wide, progress)
-        log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[0]
-        posterior = resolved.mixing[0], resolved.flat[0]
-        mean_record = jax.tree.map(partial(integration.mix, resolved.mixing[0]), mean_record)
+        log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[-1]
+        posterior = resolved.mixing[-1], resolved.flat[-1]
+        mean_record = jax.tree.map(partial(integration.mix, resolved.mixing[-1]), mean_record)
     if not wanted:
         return log_likelihood, None
 

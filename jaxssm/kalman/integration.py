@@ -43,7 +43,7 @@ def over_filter(
 ) -> Integrated:
     """At each step, integrate over the posterior that the steps so far give the wide part."""
     rows = trace["standardized"].reshape(len(trace["log_scale"]), -1, len(prior.flat) + 1)
-    mixing, flat, log_weight, _ = resolved = wide.resolve(
+    mixing, flat, log_weight, progress = resolved = wide.resolve(
         jnp.concatenate([jnp.zeros_like(rows[:1]), rows]), prior, progress
     )
     beliefs = {
@@ -61,9 +61,13 @@ def over_filter(
             moments = belief.moments()
             found |= {f"{stage}_mean": moments.mean[:, :, None], f"{stage}_cov": moments.reported_cov()}
     if "filtered" in beliefs:
-        mean, cov, part = beliefs["filtered"]
+        mean, cov, part, _ = beliefs["filtered"]
         mean, cov, basis, flat = last_step((mean, cov, part.basis, part.flat), length)
         final = Belief(mean, cov, part._replace(basis=basis, flat=flat))
+        if prior.progress is not None:
+            columns, cov = last_step((trace["filtered_mean"], trace["filtered_cov"]), length)
+            source = Belief(columns[:, 0], cov, prior._replace(basis=columns[:, 1:], progress=progress))
+            final = final._replace(source=source)
     return Integrated(found, final, resolved)
 
 

@@ -36,6 +36,7 @@ class WidePart(NamedTuple):
     precision: Array  # (n,); for a flat δ_j, the factor on 1 / κ as κ → ∞
     flat: Array  # (n,), boolean
     scale: Array  # (n,); the variance to which a few steps of data pin each state down
+    progress: Any = None  # a `wide.Progress`, if earlier steps have evidence about δ that is not yet integrated
 
     @property
     def finite(self) -> Array:
@@ -45,7 +46,8 @@ class WidePart(NamedTuple):
     def project(self, matrix: Array) -> WidePart:
         """The part of matrix @ z. A flat direction that cancels but for rounding cancels exactly."""
         basis, bound = dot(matrix, self.basis), absolute_dot(matrix, self.basis)
-        cancels = self.flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
+        flat = self.flat if self.progress is None else jnp.zeros_like(self.flat)
+        cancels = flat[..., None, :] & (jnp.abs(basis) <= rank_tolerance(basis.dtype) * bound)
         return self._replace(basis=zeroed(basis, cancels))
 
 
@@ -55,6 +57,7 @@ class Belief(NamedTuple):
     mean: Array
     cov: Array
     wide: Any = None  # a WidePart
+    source: Any = None  # the same before δ was integrated out. Going on from there, a filter can revise what is flat.
 
     def project(self, matrix: Array) -> Belief:
         """The belief about matrix @ z."""

@@ -18,8 +18,11 @@ from jaxssm.core.hints import once
 from jaxssm.core.linalg import dot, einsum, matmul
 from jaxssm.core.loops import fold, join, scan
 from jaxssm.core.routes import anywhere
+from jaxssm.kalman import triangles
 from jaxssm.kalman.conditioning import column_size
 from jaxssm.kalman.system import WidePart, rank_tolerance
+
+SAMPLES = 256  # steps from which to tell how long the columns last
 
 
 class Factor(NamedTuple):
@@ -41,21 +44,37 @@ class Record(NamedTuple):
 
     triangle: Array
     log_weight: Array
+    change: Array  # zeros, with the derivatives of the rows' Gram matrix. Nothing else in a `Progress` has any.
+
+    def extended(self, rows: Array, log_weight: Array) -> Record:
+        """The last row of the triangle is a residual that no δ explains. Left in, it would swamp new terms."""
+        triangle = triangles.extended(self.triangle, rows)
+        return Record(triangle.at[-1].set(0), self.log_weight + log_weight + 0.5 * triangle[-1, 0] ** 2, self.change)
 
 
 class Progress(NamedTuple):
-    """What `resolve` goes on from. It has no derivative."""
+    """What `resolve` goes on from."""
 
     factor: Factor
-    largest: Array  # each column's largest squared entry so far, which sets the size of its rounding errors
+    expected: Array  # each column's squared size in a typical step
+    largest: Array  # its largest squared entry so far. The smaller of the two sets the size of its rounding errors.
+    steps: Array  # those before the columns died out. Their rounding errors add up.
     record: Record | None
 
     @classmethod
     def of(cls, prior: WidePart, with_record: bool) -> Progress:
+        if prior.progress is not None:
+            return prior.progress
         size, zeros = len(prior.flat), partial(jnp.zeros, dtype=prior.basis.dtype)
-        return cls(
-            Factor.of(prior), zeros(size), Record(zeros((size + 1, size + 1)), zeros(())) if with_record else None
-        )
+        record = Record(zeros((size + 1, size + 1)), zeros(()), zeros((size + 1, size + 1))) if with_record else None
+        return cls(Factor.of(prior), column_size(prior.basis, prior.scale), zeros(size), zeros(()), record)
+
+    @property
+    def noise(self) -> Array:
+        """The squared entry up to which each column is rounding noise."""
+        dtype = self.largest.dtype
+        tolerance = jnp.clip(0.5 * jnp.finfo(dtype).eps * self.steps, rank_tolerance(dtype), 0.1)
+        return tolerance**2 * jnp.where(self.largest > 0, jnp.minimum(self.expected, self.largest), self.expected)
 
 
 class Resolved(NamedTuple):
@@ -65,6 +84,11 @@ class Resolved(NamedTuple):
     flat: Array
     log_weight: Array  # what the batch adds to the log-likelihood
     progress: Progress  # after the last batch
+
+
+def keeping_evidence(prior: WidePart) -> WidePart:
+    """A prior from which the filter's final belief gets a `source`."""
+    return prior._replace(progress=Progress.of(prior, with_record=True))
 
 
 def noting_sizes(progress: Progress, rows: Array, start: WidePart, transitions: Array) -> Progress:
@@ -87,48 +111,44 @@ def noting_sizes(progress: Progress, rows: Array, start: WidePart, transitions: 
     largest = lax.cond(
         anywhere(tiny), lambda: scan(move, start.basis, (transitions, squares))[1].max(0), lambda: largest
     )
-    return progress._replace(largest=jnp.maximum(progress.largest, largest))
+    largest, stride = jnp.maximum(progress.largest, largest), max(len(rows) // SAMPLES, 1)
+    alive = (squares[stride // 2 :: stride] > jnp.finfo(rows.dtype).eps ** 2 * largest / 64).any((1, 2))
+    return progress._replace(largest=largest, steps=progress.steps + stride * alive.sum(dtype=rows.dtype))
 
 
 @jax.custom_jvp
 def resolve(rows: Array, prior: WidePart, start: Progress) -> Resolved:
-    """Absorb rows of shape (batches, rows in each, 1 + n)."""
-    size, own, tolerance = len(prior.flat), column_size(prior.basis, prior.scale), rank_tolerance(rows.dtype) ** 2
-    noise = tolerance * jnp.where(start.largest > 0, jnp.minimum(own, start.largest), own)
-    if len(rows) == 1 or (len(rows) == 2 and rows.shape[1] > 2 * size):
-        rows = _triangle(rows)
+    """Absorb rows of shape (batches, rows in each, 1 + n). After a record, the first batch must be of zeros."""
+    size, noise, tolerance = len(prior.flat), start.noise, rank_tolerance(rows.dtype) ** 2
+    if len(rows) == 1 or (len(rows) == 2 and not triangles.are_few(*rows.shape[1:])):
+        rows = triangles.of(rows)
     factor, log_weight = scan(partial(_absorb_batch, noise), start.factor, rows)[1]
 
     if (record := start.record) is not None:
         # What was dropped can add up, or be as large as the entries that determine its δ later.
-        is_lossy = anywhere(factor.dropped > jnp.where(factor.flat, noise, tolerance * factor.weight))
+        is_lossy = factor.dropped > jnp.where(factor.flat, noise, tolerance * factor.weight)
+        is_outgrown = prior.flat & ~factor.flat[-1] & (factor.weight[-1] <= noise)  # by inputs that came later
         afresh = partial(_afresh, noise, prior, record, rows)
-        factor, log_weight = lax.cond(is_lossy, afresh, lambda: (factor, log_weight))
-        record = Record(_triangle(jnp.concatenate([record.triangle, join(rows)])), record.log_weight + log_weight.sum())
+        factor, log_weight = lax.cond(anywhere(is_lossy | is_outgrown), afresh, lambda: (factor, log_weight))
+        record = record.extended(join(rows), log_weight.sum())
 
     right_side = jnp.concatenate(
         [-factor.rows[..., :1], jnp.eye(size, dtype=rows.dtype) * lax.rsqrt(factor.weight)[:, None]], 2
     )
     solution = solve_triangular(factor.rows[..., 1:], right_side, unit_diagonal=True)
     first = jnp.broadcast_to(jnp.eye(1, size + 1, dtype=rows.dtype), (len(rows), 1, size + 1))
-    progress = Progress(jax.tree.map(lambda leaf: leaf[-1], factor), start.largest, record)
+    progress = start._replace(factor=jax.tree.map(lambda leaf: leaf[-1], factor), record=record)
     return Resolved(jnp.concatenate([first, solution], 1), factor.flat, log_weight, progress)
-
-
-def _triangle(rows: Array) -> Array:
-    """A few rows with the same Gram matrix. With the data's column last, one entry has all that is new about each δ."""
-    return jnp.roll(jnp.linalg.qr(jnp.roll(rows, -1, -1), mode="r"), 1, -1)
 
 
 def _afresh(noise: Array, prior: WidePart, record: Record, rows: Array) -> tuple[Factor, Array]:
     """Each batch's factor and log weight, from the prior and the triangle of all rows up to it."""
 
     def add(triangle: Array, batch: Array) -> tuple[Array, Array]:
-        triangle = _triangle(jnp.concatenate([triangle, batch]))
+        triangle = triangles.extended(triangle, batch)
         return triangle, triangle
 
-    triangles = scan(add, record.triangle, rows)[1]
-    factors, totals = jax.vmap(partial(_absorb_batch, noise, Factor.of(prior)))(triangles)[1]
+    factors, totals = jax.vmap(partial(_absorb_batch, noise, Factor.of(prior)))(scan(add, record.triangle, rows)[1])[1]
     # With less `noise` now, the earlier rows may determine more than was reported. The first new row takes that up.
     totals = jnp.where(jnp.cumsum((rows != 0).any((1, 2))) > 0, totals, record.log_weight)
     return factors, jnp.diff(totals, prepend=record.log_weight[None])
@@ -166,8 +186,9 @@ def _(primals: tuple[Array, WidePart, Progress], tangents: tuple[Any, ...]) -> t
 
     Unlike the rotations, that is smooth at zeros.
     """
-    rows, change = primals[0], tangents[0]
+    rows, change, earlier = primals[0], tangents[0], tangents[2].record
     resolved = resolve(*primals)
+    no_change = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.typeof(leaf).to_tangent_aval().dtype), resolved)
     mixing = resolved.mixing.at[:, :, 1:].multiply(~resolved.flat[:, None])
     unknown = resolved.mixing - mixing
     along_unknown = dot(unknown.mT, resolved.mixing)
@@ -178,10 +199,13 @@ def _(primals: tuple[Array, WidePart, Progress], tangents: tuple[Any, ...]) -> t
     else:
         gram = einsum("sri,srj->sij", rows, change)
         direct, gram = gram[:, 0, 0], gram.at[:, 0, 0].set(0)  # the one entry that would grow with the series
-        half = einsum("sij,sik,skl->sjl", mixing, jnp.cumsum(gram, 0), mixing + unknown)
+        gram = jnp.cumsum(gram, 0) + (0 if earlier is None else earlier.change)
+        half = einsum("sij,sik,skl->sjl", mixing, gram, mixing + unknown)
+        if earlier is not None:
+            record = no_change.progress.record._replace(change=gram[-1])
+            no_change = no_change._replace(progress=no_change.progress._replace(record=record))
     turn = dot(half, along_unknown)  # the flat directions turn so as to stay unobserved
     half = half.at[:, :, 1:].multiply(~resolved.flat[:, None])
     log_weight = -direct - jnp.diff(jnp.trace(half, axis1=1, axis2=2), prepend=jnp.zeros(1, rows.dtype))
     pull = (half + half.mT)[:, 1:].at[:, :, 1:].multiply(0.5) + turn[:, 1:]
-    no_change = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.typeof(leaf).to_tangent_aval().dtype), resolved)
     return resolved, no_change._replace(mixing=-dot(mixing[:, :, 1:], pull), log_weight=log_weight)

@@ -12,6 +12,7 @@ from jaxssm.core.results import Values
 from jaxssm.core.sequences import Sequence
 from jaxssm.kalman import conditioning, kernels, prediction, sampling
 from jaxssm.kalman.system import Belief, Moments, System
+from jaxssm.kalman.wide import keeping_evidence
 from jaxssm.models.base import Model, advanced
 from jaxssm.models.linear_results import Innovations, LDSFilter, LDSForecast, LDSSmoother, LDSState
 
@@ -40,18 +41,19 @@ class LinearModel(Model):
             return self._system(sequence)
         system, offset = self._system(sequence, state.steps)
         into, _ = self._system(Sequence(*jax.tree.map(lambda rows: rows[:1], sequence[:2])), state.steps - 1)
-        moved = prediction.predict(
-            state.belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0])
-        )
-        mean, cov, wide = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), state.belief, moved)
+        belief = state.belief.source or state.belief
+        moved = prediction.predict(belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0]))
+        mean, cov, wide, _ = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), belief, moved)
         mean += self._beyond_horizon(state, sequence)
         system = system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None)
-        return system if wide is None or sequence.inputs is None else conditioning.rescale(system), offset
+        return conditioning.rescale(system) if state.belief.source else system, offset
 
     def _log_likelihood(self, sequence: Sequence) -> Array:
         return kernels.log_likelihood(self._system(sequence)[0])
 
     def _filter(self, sequence: Sequence, start: LDSState | None = None) -> LDSFilter:
+        if start is None and jax.eval_shape(_typical_system, self).has_regressors:
+            start = self._start()
         found = kernels.infer(self._resumed(sequence, start)[0], "log_normalizers", "predicted", "filtered", "final")
         filtered, predicted = found["filtered"], found["predicted"]
         state = LDSState(advanced(start, sequence.steps, found["log_likelihood"]), found["final"])
@@ -117,23 +119,28 @@ class LinearModel(Model):
             return state
         return LDSState(state._ledger, Belief(*state.belief.moments()[:2]))  # this makes each step cheaper
 
-    def _typical_step(self) -> Sequence:
-        needs, dtype = self._interface(), jax.tree.leaves(self)[0].dtype
-        return Sequence(
-            jnp.zeros((1, needs.channels or 1), dtype),
-            None if needs.inputs == 0 else jnp.ones((1, needs.inputs or 1), dtype),
-        )
-
     def _step(self, sequence: Sequence, state: LDSState) -> LDSState:
         belief, log_likelihood = kernels.update(self._resumed(sequence, state)[0])
         return LDSState(advanced(state, 1, log_likelihood), belief)
 
 
 @jax.jit
+def _typical_system(model: LinearModel) -> System:
+    """With inputs of 1, and enough steps to show which fields vary."""
+    needs, dtype = model._interface(), jax.tree.leaves(model)[0].dtype
+    steps = needs.steps or 2
+    inputs = None if needs.inputs == 0 else jnp.ones((steps, needs.inputs or 1), dtype)
+    return model._system(Sequence(jnp.zeros((steps, needs.channels or 1), dtype), inputs))[0]
+
+
+@jax.jit
 def _prior(model: LinearModel) -> tuple[LDSState, Array]:
-    system, _ = model._system(model._typical_step())
+    system = _typical_system(model)
     split = conditioning.split_prior(system)
-    state = LDSState(jnp.zeros(3, system.y.dtype), Belief(split.initial_mean, split.initial_cov, split.wide))
+    belief = Belief(split.initial_mean, split.initial_cov, split.wide)
+    if system.has_regressors:
+        belief = belief._replace(source=belief._replace(wide=keeping_evidence(split.wide)))
+    state = LDSState(jnp.zeros(3, system.y.dtype), belief)
     return state, conditioning.has_wide_prior(system, ONLINE_HORIZON) | (system.diffuse is not None)
 
 
