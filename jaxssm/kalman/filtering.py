@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxssm.core import linalg
 from jaxssm.core.loops import join
-from jaxssm.kalman import handover, integration, parallel, segments, triangles, wide
+from jaxssm.kalman import evidence, handover, integration, parallel, segments, triangles
 from jaxssm.kalman.forward import forward_passes
 from jaxssm.kalman.segments import Passes, Plan, Segments
 from jaxssm.kalman.system import Belief, Moments, System, WidePart
@@ -53,13 +53,13 @@ def infer(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     return found | {"final": final, "log_normalizers": log_normalizers, "log_likelihood": log_normalizers.sum(0)}
 
 
-def first_progress(plan: Plan, system: System, cut: Segments, standardized: Array, stepwise: bool) -> wide.Progress:
+def first_progress(plan: Plan, system: System, cut: Segments, standardized: Array, stepwise: bool) -> evidence.Progress:
     """From which to resolve these segments, all at once or `stepwise`."""
 
-    def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> wide.Progress:
-        progress = wide.Progress.of(prior, stepwise and system.has_regressors)
+    def in_one_lane(prior: WidePart, rows: Array, transitions: Array) -> evidence.Progress:
+        progress = evidence.Progress.of(prior, stepwise and system.has_regressors)
         has_sizes = prior.progress is not None or (plan.flat and len(rows) > 1)
-        return wide.noting_sizes(progress, rows, prior, transitions) if has_sizes else progress
+        return evidence.noting_sizes(progress, rows, prior, transitions) if has_sizes else progress
 
     return system.in_each_lane(in_one_lane, system.wide, *join((standardized, cut.structure.transition.values)))
 
@@ -114,7 +114,7 @@ def _last_belief(system: System, rows: dict[str, Array]) -> Belief | None:
     spent = WidePart(jnp.zeros_like(cov), precision=zero + 1, flat=zero > 0, scale=zero + lax.stop_gradient(scale))
     if system.wide is None or system.wide.progress is None:
         return Belief(mean, cov, spent)
-    return Belief(mean, cov, spent, Belief(mean, cov, system.in_each_lane(wide.keeping_evidence, spent)))
+    return Belief(mean, cov, spent, Belief(mean, cov, system.in_each_lane(evidence.resumable, spent)))
 
 
 def _scale(system: System) -> Array:

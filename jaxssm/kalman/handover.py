@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxssm.core import loops
 from jaxssm.core.lanes import shared
 from jaxssm.core.linalg import dot, ldl, reciprocal, root, symmetrize
-from jaxssm.kalman import integration, segments, wide
+from jaxssm.kalman import evidence, integration, segments
 from jaxssm.kalman.conditioning import is_wide, posterior_variance
 from jaxssm.kalman.segments import Passes, Plan, Segments
 from jaxssm.kalman.system import Belief, System, WidePart
@@ -25,7 +25,7 @@ class Head(NamedTuple):
 
     cov: Array
     columns: Array
-    progress: wide.Progress
+    progress: evidence.Progress
     mixing: Any = None  # δ's posterior so far, as in `wide.Resolved`
     final: Any = None  # the belief after the last step so far
     following: Any = None  # the belief about the next state
@@ -65,7 +65,7 @@ def forward(
         after = after._replace(final=jax.tree.map(partial(jnp.where, has_ended), head.final, after.final))
         return done + 1, after, segments.with_results(results, done, {name: rows[None] for name, rows in found.items()})
 
-    progress = system.in_each_lane(partial(wide.Progress.of, with_record=system.has_regressors), system.wide)
+    progress = system.in_each_lane(partial(evidence.Progress.of, with_record=system.has_regressors), system.wide)
     progress = jax.tree.map(lambda a: jnp.broadcast_to(a, np.broadcast_shapes(a.shape, system.lanes)), progress)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(segment, jnp.int32(0), Head(cov, columns, progress))[0])
     results = segments.blank_results(plain, cov, columns[:, :1], inputs, {})
@@ -102,10 +102,10 @@ def _resolve(
     before: Head,
     cov: Array,
     columns: Array,
-) -> tuple[dict[str, Array], wide.Progress, Array, Belief | None, Belief]:
+) -> tuple[dict[str, Array], evidence.Progress, Array, Belief | None, Belief]:
     """A segment's results, and the rest of the `Head` after it."""
     start = prior._replace(basis=before.columns[:, 1:])
-    progress = wide.noting_sizes(before.progress, trace["standardized"], start, steps.structure.transition.values)
+    progress = evidence.noting_sizes(before.progress, trace["standardized"], start, steps.structure.transition.values)
     found, final, (mixing, flat, _, progress) = integration.over_filter(wanted, trace, prior, progress, steps, left)
     return found, progress, mixing[-1], final, integration.from_columns(columns, cov, mixing[-1], flat[-1], prior)
 

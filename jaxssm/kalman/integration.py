@@ -14,7 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxssm.core.linalg import absolute_dot, apply, dot, einsum, zeroed
 from jaxssm.core.loops import each_row
 from jaxssm.core.routes import anywhere
-from jaxssm.kalman import wide
+from jaxssm.kalman import evidence, wide
 from jaxssm.kalman.conditioning import column_size
 from jaxssm.kalman.forward import INNOVATIONS, forward_passes
 from jaxssm.kalman.segments import Segments
@@ -37,7 +37,7 @@ def over_filter(
     wanted: frozenset[str],
     trace: dict[str, Array],
     prior: WidePart,
-    progress: wide.Progress,
+    progress: evidence.Progress,
     steps: Segments,
     length: Array,
 ) -> Integrated:

@@ -36,7 +36,7 @@ class WidePart(NamedTuple):
     precision: Array  # (n,); for a flat δ_j, the factor on 1 / κ as κ → ∞
     flat: Array  # (n,), boolean
     scale: Array  # (n,); the variance to which a few steps of data pin each state down
-    progress: Any = None  # a `wide.Progress`, if earlier steps have evidence about δ that is not yet integrated
+    progress: Any = None  # an `evidence.Progress`, if earlier steps have evidence about δ that is not yet integrated
 
     @property
     def finite(self) -> Array:

@@ -11,8 +11,8 @@ from jaxssm.core.boundary import run
 from jaxssm.core.results import Values
 from jaxssm.core.sequences import Sequence
 from jaxssm.kalman import conditioning, kernels, prediction, sampling
+from jaxssm.kalman.evidence import resumable
 from jaxssm.kalman.system import Belief, Moments, System
-from jaxssm.kalman.wide import keeping_evidence
 from jaxssm.models.base import Model, advanced
 from jaxssm.models.linear_results import Innovations, LDSFilter, LDSForecast, LDSSmoother, LDSState
 
@@ -139,7 +139,7 @@ def _prior(model: LinearModel) -> tuple[LDSState, Array]:
     split = conditioning.split_prior(system)
     belief = Belief(split.initial_mean, split.initial_cov, split.wide)
     if system.has_regressors:
-        belief = belief._replace(source=belief._replace(wide=keeping_evidence(split.wide)))
+        belief = belief._replace(source=belief._replace(wide=resumable(split.wide)))
     state = LDSState(jnp.zeros(3, system.y.dtype), belief)
     return state, conditioning.has_wide_prior(system, ONLINE_HORIZON) | (system.diffuse is not None)
 
