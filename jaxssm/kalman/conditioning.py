@@ -14,13 +14,16 @@ from jaxssm.kalman.system import System, WidePart
 def needs_care(system: System) -> Array:
     """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
     sound = has_noise_above(system, float(jnp.finfo(system.y.dtype).eps) ** 0.4)
-    if system.y.shape[1] == 1:  # with no second channel to meet the same state, no noise at all is harmless
-        signals = (
-            _signal(system.emission, system.transition_cov),
-            _signal(system.emission[:1], system.initial_cov[None]),
-        )
-        sound |= jnp.all(system.emission_cov == 0) & jnp.all(jnp.concatenate(signals) > 0)
+    sound |= jnp.all(system.emission_cov == 0) & _needs_no_noise(system)
     return has_wide_prior(system, len(system.y)) | ~sound
+
+
+def _needs_no_noise(system: System) -> Array | bool:
+    """Whether each step adds to a lone channel's variance. With no second one to meet the same state, that suffices."""
+    if system.y.shape[1] > 1:
+        return False
+    signals = _signal(system.emission, system.transition_cov), _signal(system.emission[:1], system.initial_cov[None])
+    return jnp.all(jnp.concatenate(signals) > 0)
 
 
 def has_noise_above(system: System, share: float) -> Array:
@@ -47,10 +50,10 @@ def split_prior(system: System) -> System:
     noise. Adding it along a flat direction changes nothing. Derivatives with respect to the prior go through it.
     """
     if system.wide is not None:
-        return system
+        return system if system.wide.progress is None else _rescale(system)
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
-    scale = posterior_variance(fixed, size, typical=True)
+    scale = posterior_variance(_as_observed(fixed) if system.has_regressors else fixed, size, typical=True)
     own = diagonal(fixed.initial_cov)
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, jnp.where(own > 0, own, 1))
 
@@ -60,10 +63,28 @@ def split_prior(system: System) -> System:
     narrow = symmetrize(dot(basis * jnp.where(moved | flat, sliver, variance), basis.T))
     precision = jnp.where(moved, reciprocal(variance - sliver, moved), 1)
     wide = WidePart(jnp.where(moved | flat, basis, 0), precision, flat, scale)
+    if system.has_regressors:
+        narrow = _without_needless_slivers(fixed._replace(initial_cov=narrow), flat)
     return system._replace(initial_cov=narrow + (system.initial_cov - fixed.initial_cov), wide=wide)
 
 
-def rescale(system: System) -> System:
+def _without_needless_slivers(system: System, flat: Array) -> Array:
+    """A coefficient's sliver costs digits if its inputs are nearly collinear, or grow after an online filter began."""
+    emission, stays = system.emission, system.transition == jnp.eye(len(system.initial_cov), dtype=system.y.dtype)
+    is_coefficient = flat & (emission != emission[0]).any((0, 1)) & stays.all((0, 2))
+    others = system._replace(emission=jnp.where(is_coefficient, 0, emission))
+    goes = is_coefficient & (has_noise_above(others, 0) | _needs_no_noise(others))
+    return jnp.where(goes[:, None] | goes, 0, system.initial_cov)
+
+
+def _as_observed(system: System) -> System:
+    """The inputs of a missing value may be placeholders of any size."""
+    if system.seen is None:
+        return system
+    return system._replace(emission=jnp.where(system.observed[0][:, :, None], system.emission, 0))
+
+
+def _rescale(system: System) -> System:
     """Adapt a resumed system's wide part to the units of these steps' inputs, which it learns only as they come.
 
     A state's scale follows its largest input. Its sliver can shrink too while it is flat on its own and unseen, because
@@ -71,7 +92,7 @@ def rescale(system: System) -> System:
     """
     wide, size = system.wide, len(system.initial_cov)
     is_unseen, entries = wide.flat & (wide.progress.largest == 0), wide.basis != 0
-    scale = posterior_variance(lax.stop_gradient(system), size, typical=True)
+    scale = posterior_variance(_as_observed(lax.stop_gradient(system)), size, typical=True)
     scale = jnp.where((scale > 0) & (scale < jnp.where(is_unseen, jnp.inf, wide.scale)), scale, wide.scale)
     is_alone = (entries & is_unseen & (entries.sum(0) == 1)).any(1)
     factor = jnp.sqrt(jnp.where(is_alone & (scale < wide.scale), scale / wide.scale, 1))

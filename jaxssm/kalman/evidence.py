@@ -15,6 +15,8 @@ from jaxssm.kalman.conditioning import column_size
 from jaxssm.kalman.system import WidePart, rank_tolerance
 
 SAMPLES = 256  # steps from which to tell how long the columns last
+DIED_OUT = 1 / 8  # the share of a rounding error below which an entry no longer adds one
+WIDEST_TOLERANCE = 0.1  # so that a single ordinary row always counts
 
 
 class Factor(NamedTuple):
@@ -65,7 +67,7 @@ class Progress(NamedTuple):
     def noise(self) -> Array:
         """The squared entry up to which each column is rounding noise."""
         dtype = self.largest.dtype
-        tolerance = jnp.clip(0.5 * jnp.finfo(dtype).eps * self.steps, rank_tolerance(dtype), 0.1)
+        tolerance = jnp.clip(0.5 * jnp.finfo(dtype).eps * self.steps, rank_tolerance(dtype), WIDEST_TOLERANCE)
         return tolerance**2 * jnp.where(self.largest > 0, jnp.minimum(self.expected, self.largest), self.expected)
 
 
@@ -95,5 +97,5 @@ def noting_sizes(progress: Progress, rows: Array, start: WidePart, transitions: 
         anywhere(tiny), lambda: scan(move, start.basis, (transitions, squares))[1].max(0), lambda: largest
     )
     largest, stride = jnp.maximum(progress.largest, largest), max(len(rows) // SAMPLES, 1)
-    alive = (squares[stride // 2 :: stride] > jnp.finfo(rows.dtype).eps ** 2 * largest / 64).any((1, 2))
+    alive = (squares[stride // 2 :: stride] > (DIED_OUT * jnp.finfo(rows.dtype).eps) ** 2 * largest).any((1, 2))
     return progress._replace(largest=largest, steps=progress.steps + stride * alive.sum(dtype=rows.dtype))

@@ -11,7 +11,7 @@ from jaxssm.core.derivatives import differentiate_as, with_score
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, retry, route
-from jaxssm.kalman import chunks, conditioning, filtering, inference, information, leaps
+from jaxssm.kalman import chunks, conditioning, evidence, filtering, inference, information, leaps
 from jaxssm.kalman.segments import Plan
 from jaxssm.kalman.system import Belief, System
 
@@ -38,7 +38,8 @@ def log_likelihood(system: System) -> Array:
 
 def update(system: System) -> tuple[Belief, Array]:
     """Absorb a single observation. The belief keeps its form, so it can be the carry of a loop."""
-    found = inference.infer(Plan(careful=True, shortcuts=False), frozenset({"final"}), _mark_gaps(system))
+    system = _mark_gaps(system) if system.wide is None else conditioning.split_prior(_mark_gaps(system))
+    found = inference.infer(Plan(careful=True, shortcuts=False), frozenset({"final"}), system)
     return found["final"]._replace(wide=None) if system.wide is None else found["final"], found["log_likelihood"]
 
 
@@ -53,14 +54,16 @@ def _mark_gaps(system: System) -> System:
 def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, Any]:
     may_be_flat, collapse = system.may_be_flat, information.applies(system) and not wanted & filtering.OF_CHANNELS
     requested, assumed = assumed, assumed._replace(careful=True) if may_be_flat else assumed
-    leap = leaps.length(assumed.parallel, wanted, system)
+    leap, resumes = leaps.length(assumed.parallel, wanted, system), system.has_regressors and wanted > {"final"}
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
         system = conditioning.split_prior(system) if plan.careful else system
+        system = system._replace(wide=evidence.resumable(system.wide)) if resumes else system
         if not plan.shortcuts:
             return inference.infer(plan, wanted, system)
         plan = plan._replace(rare=plan.careful and not assumed.careful)
-        often_equal = ("seen", "length", "emission") if assumed.gaps is None and not plan.rare else ()
+        often_equal = ("seen", "length", "emission", *["initial_cov"] * system.has_regressors)
+        often_equal = often_equal if assumed.gaps is None and not plan.rare else ()
         # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
         leap_route = requested if may_be_flat else Route(careful=plan.careful)
         width = partial(_lane_width, LANE_STATES if wanted or plan.careful or leap else LIGHT_LANE_STATES)

@@ -41,19 +41,18 @@ class LinearModel(Model):
             return self._system(sequence)
         system, offset = self._system(sequence, state.steps)
         into, _ = self._system(Sequence(*jax.tree.map(lambda rows: rows[:1], sequence[:2])), state.steps - 1)
-        belief = state.belief.source or state.belief
+        belief = state.belief if state.belief.source is None else state.belief.source
         moved = prediction.predict(belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0]))
         mean, cov, wide, _ = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), belief, moved)
         mean += self._beyond_horizon(state, sequence)
-        system = system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None)
-        return conditioning.rescale(system) if state.belief.source else system, offset
+        return system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None), offset
 
     def _log_likelihood(self, sequence: Sequence) -> Array:
         return kernels.log_likelihood(self._system(sequence)[0])
 
     def _filter(self, sequence: Sequence, start: LDSState | None = None) -> LDSFilter:
-        if start is None and jax.eval_shape(_typical_system, self).has_regressors:
-            start = self._start()
+        if start is None and len(sequence.y) == 1 and jax.eval_shape(_typical_system, self).has_regressors:
+            start = self._start()  # one step does not show that the emission varies
         found = kernels.infer(self._resumed(sequence, start)[0], "log_normalizers", "predicted", "filtered", "final")
         filtered, predicted = found["filtered"], found["predicted"]
         state = LDSState(advanced(start, sequence.steps, found["log_likelihood"]), found["final"])
@@ -126,10 +125,10 @@ class LinearModel(Model):
 
 @jax.jit
 def _typical_system(model: LinearModel) -> System:
-    """With inputs of 1, and enough steps to show which fields vary."""
+    """With inputs of ±1, and enough steps to show which fields vary."""
     needs, dtype = model._interface(), jax.tree.leaves(model)[0].dtype
     steps = needs.steps or 2
-    inputs = None if needs.inputs == 0 else jnp.ones((steps, needs.inputs or 1), dtype)
+    inputs = None if needs.inputs == 0 else jnp.ones((steps, needs.inputs or 1), dtype).at[0].set(-1)
     return model._system(Sequence(jnp.zeros((steps, needs.channels or 1), dtype), inputs))[0]
 
 
