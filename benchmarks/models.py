@@ -168,6 +168,13 @@ def linear_models(with_statsmodels=with_statsmodels):
         inputs,
         structural([0.5, 1], level="llevel", exog=inputs, mle_regression=False),
     )
+    yield (
+        "trend, dummy seasonal and regression",
+        Trend(1, 0.01) + Seasonal(12, 0.1) + Regression(U) + Noise(0.5),
+        y,
+        inputs,
+        structural([0.5, 1, 0.01, 0.1], level="lltrend", seasonal=12, exog=inputs, mle_regression=False),
+    )
     cycle = sm.tsa.UnobservedComponents(
         y, "llevel", cycle=True, stochastic_cycle=True, damped_cycle=True, use_exact_diffuse=True, loglikelihood_burn=0
     )

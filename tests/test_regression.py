@@ -7,11 +7,12 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import TOLERANCE, close, slow
+from helpers import TOLERANCE, close, slow, with_gaps
 from scipy import stats
+from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 from jaxssm import FixedLag
-from jaxssm.components import Level, Noise, Regression, Trend
+from jaxssm.components import Level, Noise, Regression, Seasonal, Trend
 
 
 def online(model, y, inputs):
@@ -110,6 +111,74 @@ def test_collinear_inputs_stay_undetermined_on_a_long_float32_series():
 def test_two_levels_stay_undetermined_on_a_long_float32_series():
     model, y = Level(1e-4) + Trend(1e-4, 1e-8) + Noise(1.0), np.random.default_rng(0).normal(size=30_000)
     close(model.log_likelihood(np.float32(y)), model.log_likelihood(y), 1e-5)
+
+
+@pytest.mark.parametrize("place", [0, 12])
+def test_the_inputs_of_a_missing_value_may_be_placeholders(place):
+    rng, model = np.random.default_rng(0), Regression(2) + Noise(1.0)
+    inputs, y = rng.normal(size=(20, 2)), rng.normal(size=20)
+    expected = np.linalg.lstsq(np.delete(inputs, place, 0), np.delete(y, place))[0]
+    y[place], inputs[place] = np.nan, 1e14
+    for found in (online(model, y, inputs).mean, model.filter(y, inputs).mean[-1], model.smooth(y, inputs).mean[0]):
+        close(found, expected)
+
+
+def test_online_inputs_that_grow_by_many_digits_at_once(dtype):
+    rng, model = np.random.default_rng(0), Regression(2) + Noise(1.0)
+    inputs, y, unit = rng.normal(size=(20, 2)), rng.normal(size=20), 1 / float(np.finfo(dtype).eps)
+    inputs[10:] *= unit
+    found = online(model, y.astype(dtype), inputs.astype(dtype))
+    close(unit * found.mean, unit * np.linalg.lstsq(inputs, y)[0], TOLERANCE[dtype])
+
+
+def seasonal_regression(variances):
+    noise, level, seasonal = variances
+    return Level(level) + Seasonal(12, seasonal) + Regression(2) + Noise(noise)
+
+
+def seasonal_peer(y, inputs):
+    options = {"mle_regression": False, "use_exact_diffuse": True, "loglikelihood_burn": 0}
+    return UnobservedComponents(y, "llevel", seasonal=12, exog=inputs, **options)
+
+
+@pytest.mark.parametrize(("steps", "gaps"), [(45, 0.1), slow(403, 0.1), slow(1500, 0)], ids=["short", "gaps", "steady"])
+def test_the_likelihood_and_its_gradient_with_regressors_as_data(x64, steps, gaps):
+    rng, variances = np.random.default_rng(0), np.array([0.5, 0.3, 0.2])
+    inputs = np.c_[rng.normal(size=steps), np.arange(steps) > steps // 2]
+    y = with_gaps(rng, rng.normal(size=steps).cumsum() + inputs @ [30, 5], gaps)
+    value, slope = jax.value_and_grad(lambda v: seasonal_regression(v).log_likelihood(y, inputs))(variances)
+    peer = seasonal_peer(y, inputs)
+    close([value, seasonal_regression(variances).log_likelihood(y, inputs)], [peer.loglike(variances)] * 2)
+    close(slope, [(peer.loglike(variances + h) - peer.loglike(variances - h)) / 2e-5 for h in 1e-5 * np.eye(3)], 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [(None, 0, 0), (None, 0, None), (0, None, None)], ids=["inputs", "data", "models"])
+def test_batches_with_regressors_as_data(x64, axes):
+    rng = np.random.default_rng(0)
+    batches = rng.uniform(0.1, 1, (16, 3)), rng.normal(size=(16, 150)), rng.normal(size=(16, 150, 2))
+    args = [batch[0] if axis is None else batch for batch, axis in zip(batches, axes, strict=True)]
+    function = jax.value_and_grad(lambda variances, *data: seasonal_regression(variances).log_likelihood(*data))
+    values, slopes = jax.vmap(function, axes)(*args)
+    variances, *data = (arg if axis is None else arg[-1] for arg, axis in zip(args, axes, strict=True))
+    peer = seasonal_peer(*data)
+    close(values[-1], peer.loglike(variances))
+    close(
+        slopes[-1], [(peer.loglike(variances + h) - peer.loglike(variances - h)) / 2e-5 for h in 1e-5 * np.eye(3)], 1e-6
+    )
+
+
+@pytest.mark.slow
+def test_mixed_derivatives_in_a_variance_and_the_inputs(x64):
+    rng = np.random.default_rng(0)
+    y, inputs, direction = rng.normal(size=30), *rng.normal(size=(2, 30, 1))
+
+    def function(variance, shift):
+        return (Level(variance) + Regression(1) + Noise(0.5)).log_likelihood(y, inputs + shift * direction)
+
+    in_variance = jax.grad(function)
+    expected = (in_variance(0.3, 1e-5) - in_variance(0.3, -1e-5)) / 2e-5
+    close([jax.grad(in_variance, 1)(0.3, 0.0), jax.grad(jax.grad(function, 1))(0.3, 0.0)], [expected] * 2, 1e-7)
 
 
 def test_a_pickled_state_without_a_source_goes_on():

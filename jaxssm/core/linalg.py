@@ -50,6 +50,12 @@ def from_lanes(a: Array) -> Array:
     return jnp.moveaxis(a, (0, 1), (-2, -1))
 
 
+def concatenate(arrays: list[Array], axis: int) -> Array:
+    """Along an axis that only the lanes follow. Each array may have them or share one."""
+    lanes = jnp.broadcast_shapes(*(a.shape[axis + 1 :] for a in arrays))
+    return jnp.concatenate([jnp.broadcast_to(a, a.shape[: axis + 1] + lanes) for a in arrays], axis)
+
+
 def symmetrize(a: Array) -> Array:
     return 0.5 * (a + transpose(a))
 

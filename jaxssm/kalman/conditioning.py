@@ -52,6 +52,7 @@ def split_prior(system: System) -> System:
     if system.wide is not None:
         return system if system.wide.progress is None else _rescale(system)
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
+    fixed = fixed if fixed.regressors is None else fixed._replace(emission=fixed.emission + fixed.regressors)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
     scale = posterior_variance(_as_observed(fixed) if system.has_regressors else fixed, size, typical=True)
     own = diagonal(fixed.initial_cov)
@@ -69,11 +70,11 @@ def split_prior(system: System) -> System:
 
 
 def _without_needless_slivers(system: System, flat: Array) -> Array:
-    """A coefficient's sliver costs digits if its inputs are nearly collinear, or grow after an online filter began."""
-    emission, stays = system.emission, system.transition == jnp.eye(len(system.initial_cov), dtype=system.y.dtype)
-    is_coefficient = flat & (emission != emission[0]).any((0, 1)) & stays.all((0, 2))
-    others = system._replace(emission=jnp.where(is_coefficient, 0, emission))
-    goes = is_coefficient & (has_noise_above(others, 0) | _needs_no_noise(others))
+    """A constant's sliver costs digits if its inputs are nearly collinear, or grow after an online filter began."""
+    stays = (system.transition == jnp.eye(len(flat), dtype=system.y.dtype)) & (system.transition_cov == 0)
+    is_constant = flat & stays.all((0, 2))
+    others = system._replace(emission=jnp.where(is_constant, 0, system.emission))
+    goes = is_constant & (has_noise_above(others, 0) | _needs_no_noise(others))
     return jnp.where(goes[:, None] | goes, 0, system.initial_cov)
 
 

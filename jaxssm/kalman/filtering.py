@@ -74,8 +74,8 @@ def _passes(plan: Plan, system: System, kept: frozenset[str]) -> Passes:
 
 def _start(system: System) -> tuple[Array, Array]:
     size = len(system.initial_cov)
-    columns = [system.initial_mean[:, None], *([system.wide.basis] if system.wide is not None else [])]
-    mean = jnp.concatenate([jnp.broadcast_to(part, part.shape[:2] + system.lanes) for part in columns], 1)
+    mean = jnp.broadcast_to(system.initial_mean[:, None], (size, 1, *system.lanes))
+    mean = mean if system.wide is None else linalg.concatenate([mean, system.wide.basis], 1)
     cov = jnp.broadcast_to(system.initial_cov, (size, size, *system.covariance_lanes))
     return jnp.where(system.length > 0, cov, 0), jnp.where(system.length > 0, mean, 0)
 

@@ -76,7 +76,9 @@ def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segmen
         resolved = system.in_each_lane(wide.resolve, rows, system.wide, progress)
         log_likelihood = trace["log_scale"].sum((0, 1)) + resolved.log_weight[-1]
         posterior = resolved.mixing[-1], resolved.flat[-1]
-        mean_record = jax.tree.map(partial(integration.mix, resolved.mixing[-1]), mean_record)
+        mix = partial(integration.mix, resolved.mixing[-1])
+        mean_record = jax.tree.map(mix, mean_record)
+        cut = cut if system.regressors is None else cut._replace(y=mix(cut.y))
     if not wanted:
         return log_likelihood, None
 

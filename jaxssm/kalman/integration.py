@@ -83,7 +83,9 @@ def _update(predicted: Moments, unknown: Array, step: Segments) -> dict[str, Arr
 
 def mix(mixing: Array, columns: Array) -> Array:
     """Columns for (1, δ) as columns for (1, ε)."""
-    return einsum("rc...,cd...->rd...", columns.reshape(-1, *mixing.shape[1:]), mixing).reshape(columns.shape)
+    lead = columns.shape[: 1 - mixing.ndim]
+    mixed = einsum("rc...,cd...->rd...", columns.reshape(-1, *columns.shape[len(lead) :]), mixing)
+    return mixed.reshape(*lead, *mixed.shape[1:])
 
 
 def over_smoother(

@@ -30,7 +30,8 @@ def log_likelihood(system: System) -> Array:
     assumed = route()
 
     def score(system: System, moving: frozenset[str]) -> tuple[Array, dict[str, Array]]:
-        found = _infer(assumed, system, moving)
+        goes_apart = system.constants is not None and len(system.emission) > 1 and "emission" not in moving
+        found = _infer(assumed, system.with_regressors_apart() if goes_apart else system, moving)
         return found["log_likelihood"], found
 
     return with_score(lambda system: score(system, frozenset())[0], score)(_mark_gaps(system))

@@ -47,6 +47,8 @@ def infer(plan: Plan, wanted: frozenset[str], steps: int, system: System) -> dic
     fields, pull_back = jax.vjp(lambda moving: _combine(steps, system._replace(**moving)), moving)
     seen = loops.split(seen, steps).reshape(fields["y"].shape)
     leaping = system._replace(**fields, seen=seen, length=-(-system.length // steps), pattern=None)
+    if system.regressors is not None:
+        leaping = leaping._replace(regressors=loops.split(system.regressors, steps).reshape(*seen.shape, -1))
 
     # Variances, which are often all that a fit learns, move only the noises of a leap.
     moved = (NOISES if moving.keys() <= NOISES else NOISES | FIELDS) if moving else frozenset()

@@ -115,6 +115,9 @@ def cut(plan: Plan, system: System) -> Segments:
     if system.has_diagonal_noise:
         noise = noise[:, :, :, None] * linalg.identity(noise.shape[2], system.initial_cov)
     seen, y = system.observed
+    columns = y[:, :, None]
+    if system.regressors is not None:
+        columns = linalg.concatenate([columns, jnp.where(seen[:, :, None], -system.regressors, 0)], 2)
     groups = Group(grouped(system.emission), noise, grouped(seen))
     transition = Square(system.transition, system.pattern if plan.shortcuts else None)
     continues = loops.before(system.length - 1, steps)
@@ -125,7 +128,7 @@ def cut(plan: Plan, system: System) -> Segments:
     )
     shortest, longest = (16, 256) if system.coupling is None else (4, 32)  # a leap is several steps
     length = loops.piece_length(steps, min(max(SEGMENT_ENTRIES // largest, shortest), longest))
-    segments = Segments(structure, system.transition_offset[:, :, None], grouped(y[:, :, None]))
+    segments = Segments(structure, system.transition_offset[:, :, None], grouped(columns))
     return loops.split(segments, chunk_length(plan, system) or (relaxation.SEGMENT // 2 if plan.chunked else length))
 
 

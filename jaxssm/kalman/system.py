@@ -94,6 +94,8 @@ class System(NamedTuple):
     parts: Any = None  # (k, n), boolean: the smoother then gives each part's share of the only channel, not the states
     coupling: Any = None  # (1, m, n): the covariance of the observation's noise with the state's; set by `leaps`
     seen: Any = None  # (S, m), boolean; set by the kernels
+    constants: Any = None  # (n,), boolean: diffuse states that never move, if only their columns of `emission` vary
+    regressors: Any = None  # (T, m, n): those columns, once they are `with_regressors_apart`
 
     @property
     def has_diagonal_noise(self) -> bool:
@@ -133,7 +135,15 @@ class System(NamedTuple):
     @property
     def has_regressors(self) -> bool:
         """Whether steps may see a flat state on very different scales."""
-        return self.may_be_flat and len(self.emission) > 1
+        return self.may_be_flat and (len(self.emission) > 1 or self.regressors is not None)
+
+    def with_regressors_apart(self) -> System:
+        """A constant is its own δ, so its regressors can be further columns of the data. That fixes the emission.
+
+        The log-likelihood is the same, and so are the scores of whatever does not belong to the constants.
+        """
+        fixed, varying = jnp.where(self.constants, 0, self.emission[:1]), jnp.where(self.constants, self.emission, 0)
+        return self._replace(emission=fixed, regressors=varying)
 
     def in_each_lane(self, function: Callable[..., Any], *args: Any) -> Any:
         """Apply a function that is written without lanes."""

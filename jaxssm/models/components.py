@@ -122,9 +122,8 @@ class Regression(Component):
         return self.num_inputs
 
     def _block(self, inputs: Any) -> Block:
-        return Block(
-            np.eye(self.num_inputs), np.zeros(self.num_inputs) if self.variance is None else self.variance, inputs
-        )
+        variance = np.zeros(self.num_inputs) if self.variance is None else self.variance
+        return Block(np.eye(self.num_inputs), variance, inputs, is_constant=self.variance is None)
 
     def _unset(self) -> list[str]:
         return []

@@ -125,10 +125,10 @@ class LinearModel(Model):
 
 @jax.jit
 def _typical_system(model: LinearModel) -> System:
-    """With inputs of ±1, and enough steps to show which fields vary."""
+    """With inputs of 1, and enough steps to show which fields vary."""
     needs, dtype = model._interface(), jax.tree.leaves(model)[0].dtype
     steps = needs.steps or 2
-    inputs = None if needs.inputs == 0 else jnp.ones((steps, needs.inputs or 1), dtype).at[0].set(-1)
+    inputs = None if needs.inputs == 0 else jnp.ones((steps, needs.inputs or 1), dtype)
     return model._system(Sequence(jnp.zeros((steps, needs.channels or 1), dtype), inputs))[0]
 
 

@@ -36,6 +36,7 @@ class Block(NamedTuple):
     noise: Any = 0.0
     offset: Any = 0.0
     nonzero: Any = True  # where the transition may be other than 0, if it is not a NumPy array
+    is_constant: bool = False  # whether its states never move
 
 
 class Summary(NamedTuple):
@@ -184,6 +185,8 @@ class Component(LinearModel):
             block_diag(*(block[field] for block in blocks)) for field in (0, 1, 4)
         )
         diffuse, zero = np.concatenate([block.diffuse for block in blocks]), jnp.zeros(len(transition), dtype)
+        constants = np.concatenate([np.full(len(block.transition), block.is_constant) for block in blocks])
+        only_they_vary = all(block.is_constant or len(block.emission) == 1 for block in blocks)
         return System(
             initial_mean=zero,
             initial_cov=initial_cov,
@@ -196,6 +199,7 @@ class Component(LinearModel):
             length=jnp.asarray(sequence.steps),
             diffuse=jnp.asarray(diffuse) if diffuse.any() else None,
             pattern=Pattern.of(scipy.linalg.block_diag(*(block.nonzero for block in blocks))),
+            constants=jnp.asarray(constants) if constants.any() and only_they_vary else None,
         ), offset
 
     def _decompose(self, sequence: Sequence) -> Decomposition:
