@@ -8,6 +8,7 @@ from statsmodels.tsa.statespace.initialization import Initialization
 from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 
 import jaxssm
+from benchmarks.kalman import in_statsmodels
 from benchmarks.timing import Contest, Job, compare, compiled, summarize, table
 from jaxssm import HMM, Spherical, Tied, emissions
 from jaxssm.components import ARIMA, Cycle, Level, Noise, Regression, Seasonal, Trend
@@ -205,6 +206,17 @@ def linear_models(with_statsmodels=with_statsmodels):
         y,
         None,
         with_statsmodels(airline, [-0.4, -0.6, 1]),
+    )
+
+    lags = np.vstack([0.1 * RNG.normal(size=(3, 12)), np.eye(9, 12)])
+    shocks, exact = np.diag([1.0] * 3 + [0] * 9), jaxssm.Diagonal(np.zeros(3))
+    var, rows = jaxssm.LDS(np.zeros(12), np.eye(12), lags, shocks, np.eye(3, 12), exact), RNG.normal(size=(2000, 3))
+    yield (
+        "VAR(4) of 3 series, seen without noise",
+        var,
+        rows,
+        None,
+        {f"statsmodels{' univariate' * flag}": Job(in_statsmodels(var, rows, flag).loglike) for flag in (False, True)},
     )
 
     factors = jaxssm.DynamicFactor.of(RNG.normal(size=(100, 3)), 0.7 * np.eye(3), np.ones(100))

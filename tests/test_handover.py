@@ -1,12 +1,15 @@
 """Series that are long enough to drop a diffuse prior's columns once the data has narrowed it."""
 
+import jax
 import numpy as np
 import pytest
-from helpers import close, make_lds, random_fields, with_gaps
+from helpers import close, make_lds, random_fields, trees_close, with_gaps
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
-from jaxssm import LDS, Diffuse
+from jaxssm import LDS, Diffuse, em_step
 from jaxssm.components import Level, Noise, Regression, Seasonal
+from jaxssm.core.routes import Route, assume
+from jaxssm.kalman import inference
 
 MODEL = Level(0.3) + Seasonal(12, 0.05) + Regression(1) + Noise(0.5)
 STEPS = 211
@@ -109,3 +112,35 @@ def test_a_resumed_filter_keeps_the_columns_while_its_inputs_are_nearly_collinea
     inputs[:400, 1] = inputs[:400, 0] + 1e-6 * inputs[:400, 1]
     y = inputs @ [1, 2] + rng.normal(size=1100)
     close(1e4 * model.filter(y, 1e4 * inputs, start=model.start()).state.mean, np.linalg.lstsq(inputs, y)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_seen", [0, 700])
+def test_a_long_likelihood_and_its_gradient_agree_with_statsmodels(x64, first_seen):
+    rng, variances = np.random.default_rng(0), np.array([0.5, 0.3, 0.05])
+    y = with_gaps(rng, 1e3 + rng.normal(size=2101).cumsum(), 0.05)
+    y[:first_seen:12] = np.nan  # one season stays diffuse until then
+    peer = UnobservedComponents(y, "llevel", seasonal=12, use_exact_diffuse=True, loglikelihood_burn=0)
+
+    def log_likelihood(variances):
+        return (Level(variances[1]) + Seasonal(12, variances[2]) + Noise(variances[0])).log_likelihood(y)
+
+    value, slope = jax.value_and_grad(log_likelihood)(variances)
+    close([value, log_likelihood(variances)], [peer.loglike(variances)] * 2)
+    close(slope, [(peer.loglike(variances + h) - peer.loglike(variances - h)) / 2e-6 for h in 1e-6 * np.eye(3)], 1e-6)
+
+
+@pytest.mark.slow
+def test_gradients_and_em_under_a_huge_prior_are_those_without_a_handover(x64, monkeypatch):
+    rng = np.random.default_rng(0)
+    model = make_lds(random_fields(rng, 8, 3), diagonal=True, initial_cov=1e8 * np.eye(8))
+    y = with_gaps(rng, rng.normal(size=(2100, 3)), 0.1)
+
+    def results():
+        jax.clear_caches()
+        with assume(Route(careful=True)):
+            return jax.value_and_grad(lambda model: model.log_likelihood(y))(model), em_step(model, y)
+
+    found = results()
+    monkeypatch.setattr(inference, "HANDOVER_STEPS", np.inf)
+    trees_close(found, results())

@@ -86,8 +86,7 @@ def _all_at_once(
     needed = kept if system.wide is None else integration.needed_for(kept)
     trace = forward(plan, system, cut, needed | ({"last_only"} if last_only else set()))
     rows, steps = join((trace, cut), len(system.y))
-    if last_only:  # as if one step had made all the observations
-        rows = {name: (value if name == "standardized" else value.sum(0))[None] for name, value in rows.items()}
+    rows = integration.as_one_step(rows) if last_only else rows
     if system.wide is None:
         return rows, _last_belief(system, rows)
     stepwise = not last_only or triangles.are_few(len(system.y) * system.y.shape[1], 1 + len(system.initial_cov))

@@ -40,7 +40,7 @@ def forward(
 ) -> tuple[dict[str, Any], Head, Array]:
     """Each segment's results from the augmented and the plain passes, the head, and the number of its segments.
 
-    The head can also keep the `start_columns` of its own segments.
+    The head can also keep the `start_columns` of its own segments. With `log_likelihood` it keeps nothing by step.
     """
     (count, length), inputs = cut.y.shape[:2], (cut.structure, (cut.offset, cut.y))
     augmented, plain = passes[0], passes[1].traced_once()
@@ -106,7 +106,10 @@ def _resolve(
     """A segment's results, and the rest of the `Head` after it."""
     start = prior._replace(basis=before.columns[:, 1:])
     progress = evidence.noting_sizes(before.progress, trace["standardized"], start, steps.structure.transition.values)
+    if "log_likelihood" in wanted:
+        trace = integration.as_one_step({name: trace[name] for name in ("log_scale", "standardized")})
     found, final, (mixing, flat, _, progress) = integration.over_filter(wanted, trace, prior, progress, steps, left)
+    found["log_likelihood"] = found["log_normalizers"].sum(0)
     return found, progress, mixing[-1], final, integration.from_columns(columns, cov, mixing[-1], flat[-1], prior)
 
 

@@ -17,6 +17,7 @@ from jaxssm.kalman.system import Moments, System
 
 KEPT_ENTRIES = 2**20  # of the covariances of leaps, which cost more to find again than those of steps
 HANDOVER_ENTRIES = 2**17  # of the columns that go with one covariance pass
+HANDOVER_STEPS = 2000  # for a log-likelihood or its gradient
 STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", "emission_cov")
 
 
@@ -50,10 +51,12 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
 
 
 def _repays_handover(wanted: frozenset[str], system: System) -> bool:
-    """Whether it saves enough for its compilation, which it does not in a fit."""
+    """Whether it saves enough for its compilation. It saves less if no moments are wanted, as in a fit."""
     sharing = math.prod(system.lanes) // math.prod(system.covariance_lanes)
-    entries = len(system.y) * len(system.initial_cov) ** 2 * sharing
-    return bool(wanted) and wanted <= MOMENTS | {"smoothed"} and entries > HANDOVER_ENTRIES
+    steps = len(system.y) * (1 if system.coupling is None else system.y.shape[1])
+    is_long = steps >= HANDOVER_STEPS or (bool(wanted) and wanted <= MOMENTS | {"smoothed"})
+    # Regressors that are columns of the data have no other way in.
+    return is_long and steps * len(system.initial_cov) ** 2 * sharing >= HANDOVER_ENTRIES and system.regressors is None
 
 
 def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments) -> tuple[Array, Any]:
@@ -92,8 +95,12 @@ def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segmen
 
 def _with_handover(plan: Plan, wanted: frozenset[str], system: System, cut: Segments) -> tuple[Array, Any]:
     """The same, back through the tail on the plain passes and then through the head on the augmented ones."""
-    kept = frozenset({"log_normalizers", "start_cov", "start_columns", "mean_updates"})
+    kept = frozenset({"log_likelihood", *(("start_cov", "start_columns", "mean_updates") if wanted else ())})
     trace, head, count = filtering.forward_with_handover(plan, system, cut, kept)
+    log_likelihood = trace["log_likelihood"].sum(0)
+    if not wanted:
+        return log_likelihood, None
+
     covariances, data, rows = (cut.structure, trace["start_cov"]), (cut.offset, cut.y), _rows(plan, system)
 
     plain, inputs = _passes(plan, wanted - {"unknown"}, system, None), (covariances, (data, trace["mean_updates"]))
@@ -106,7 +113,7 @@ def _with_handover(plan: Plan, wanted: frozenset[str], system: System, cut: Segm
     inputs = covariances, (data, integration.mix(mixing, trace["start_columns"]))
     found |= {name: jnp.zeros(found["mean"].shape, bool) for name in wanted & {"unknown"}}
     state = len(cut.y) - count, shared(widened, information.shape), r, found
-    return trace["log_normalizers"].sum(1).sum(0), segments.with_steady_state(augmented, inputs, state, rows)
+    return log_likelihood, segments.with_steady_state(augmented, inputs, state, rows)
 
 
 def _fixed(system: System) -> frozenset[str]:

@@ -30,7 +30,12 @@ class Integrated(NamedTuple):
 def needed_for(wanted: frozenset[str]) -> frozenset[str]:
     """What the augmented filter must keep for `over_filter`."""
     predicted = {"predicted_mean", "predicted_cov"} if wanted & INNOVATIONS else set()
-    return (wanted - INNOVATIONS - {"log_normalizers"}) | predicted | {"log_scale", "standardized"}
+    return (wanted - INNOVATIONS - {"log_normalizers", "log_likelihood"}) | predicted | {"log_scale", "standardized"}
+
+
+def as_one_step(trace: dict[str, Array]) -> dict[str, Array]:
+    """As if one step had made all the observations, which is quicker to resolve. Other results must add up."""
+    return {name: (rows if name == "standardized" else rows.sum(0))[None] for name, rows in trace.items()}
 
 
 def over_filter(
