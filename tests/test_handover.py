@@ -118,7 +118,7 @@ def test_a_resumed_filter_keeps_the_columns_while_its_inputs_are_nearly_collinea
 @pytest.mark.parametrize("first_seen", [0, 700])
 def test_a_long_likelihood_and_its_gradient_agree_with_statsmodels(x64, first_seen):
     rng, variances = np.random.default_rng(0), np.array([0.5, 0.3, 0.05])
-    y = with_gaps(rng, 1e3 + rng.normal(size=2101).cumsum(), 0.05)
+    y = with_gaps(rng, 1e3 + rng.normal(size=16_001).cumsum(), 0.05)
     y[:first_seen:12] = np.nan  # one season stays diffuse until then
     peer = UnobservedComponents(y, "llevel", seasonal=12, use_exact_diffuse=True, loglikelihood_burn=0)
 
@@ -141,6 +141,6 @@ def test_gradients_and_em_under_a_huge_prior_are_those_without_a_handover(x64, m
         with assume(Route(careful=True)):
             return jax.value_and_grad(lambda model: model.log_likelihood(y))(model), em_step(model, y)
 
-    found = results()
-    monkeypatch.setattr(inference, "HANDOVER_STEPS", np.inf)
-    trees_close(found, results())
+    expected = results()
+    monkeypatch.setattr(inference, "GRADIENT_HANDOVER_STEPS", 0)
+    trees_close(results(), expected)

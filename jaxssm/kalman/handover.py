@@ -32,7 +32,8 @@ class Head(NamedTuple):
 
 
 def applies(plan: Plan, system: System, cut: Segments) -> bool:
-    return system.wide is not None and plan.shortcuts and not plan.rare and len(cut.y) >= segments.FEWEST_TO_SETTLE
+    can_go = system.wide is not None and system.regressors is None  # regressors apart enter only through the columns
+    return can_go and plan.shortcuts and not plan.rare and len(cut.y) >= segments.FEWEST_TO_SETTLE
 
 
 def forward(

@@ -17,7 +17,8 @@ from jaxssm.kalman.system import Moments, System
 
 KEPT_ENTRIES = 2**20  # of the covariances of leaps, which cost more to find again than those of steps
 HANDOVER_ENTRIES = 2**17  # of the columns that go with one covariance pass
-HANDOVER_STEPS = 2000  # for a log-likelihood or its gradient
+LIKELIHOOD_HANDOVER_STEPS = 2000
+GRADIENT_HANDOVER_STEPS = 16_000  # a fit of fewer would compile for longer than it then saves
 STEP_FIELDS = ("transition", "transition_cov", "transition_offset", "emission", "emission_cov")
 
 
@@ -51,12 +52,11 @@ def _smooth(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any
 
 
 def _repays_handover(wanted: frozenset[str], system: System) -> bool:
-    """Whether it saves enough for its compilation. It saves less if no moments are wanted, as in a fit."""
+    """Whether it saves enough for its compilation."""
     sharing = math.prod(system.lanes) // math.prod(system.covariance_lanes)
     steps = len(system.y) * (1 if system.coupling is None else system.y.shape[1])
-    is_long = steps >= HANDOVER_STEPS or (bool(wanted) and wanted <= MOMENTS | {"smoothed"})
-    # Regressors that are columns of the data have no other way in.
-    return is_long and steps * len(system.initial_cov) ** 2 * sharing >= HANDOVER_ENTRIES and system.regressors is None
+    fewest = GRADIENT_HANDOVER_STEPS if wanted - MOMENTS - {"smoothed"} else 0 if wanted else LIKELIHOOD_HANDOVER_STEPS
+    return steps >= fewest and steps * len(system.initial_cov) ** 2 * sharing >= HANDOVER_ENTRIES
 
 
 def _all_at_once(plan: Plan, wanted: frozenset[str], system: System, cut: Segments) -> tuple[Array, Any]:
