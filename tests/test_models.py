@@ -267,3 +267,12 @@ def test_a_forecast_made_under_vmap_has_intervals():
     mapped = jax.vmap(lambda y: model.forecast(y, 2))(batch)
     close(mapped.interval()[1][1], mapped[1].interval()[1], 1e-5)
     close(mapped[1].interval()[1], model.forecast(batch[1], 2).interval()[1], 1e-4)
+
+
+def test_online_tracking_in_any_unit_of_time():
+    rng, unit = np.random.default_rng(0), 1e12
+    y, gaps, model = rng.normal(size=(10, 2)).cumsum(0), rng.uniform(0.5, 2, 10), ConstantVelocity(0.5 / unit**3, 0.2)
+    state = model.start()
+    for row, gap in zip(y, gaps, strict=True):
+        state = model.step(state, row, unit * gap)
+    close(state.mean * [1, 1, unit, unit], ConstantVelocity(0.5, 0.2).filter(y, gaps).mean[-1])

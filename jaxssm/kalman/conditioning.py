@@ -50,7 +50,7 @@ def split_prior(system: System) -> System:
     noise. Adding it along a flat direction changes nothing. Derivatives with respect to the prior go through it.
     """
     if system.wide is not None:
-        return system if system.wide.progress is None else _rescale(system)
+        return system if system.wide.progress is None else rescale(system)
     fixed, size = lax.stop_gradient(system), len(system.initial_cov)
     fixed = fixed if fixed.regressors is None else fixed._replace(emission=fixed.emission + fixed.regressors)
     flat = jnp.zeros(size, bool) if system.diffuse is None else system.diffuse
@@ -85,19 +85,21 @@ def _as_observed(system: System) -> System:
     return system._replace(emission=jnp.where(system.observed[0][:, :, None], system.emission, 0))
 
 
-def _rescale(system: System) -> System:
+def rescale(system: System) -> System:
     """Adapt a resumed system's wide part to the units of these steps' inputs, which it learns only as they come.
 
-    A state's scale follows its largest input. Its sliver can shrink too while it is flat on its own and unseen, because
-    its covariances then have no effect.
+    A state's scale and sliver shrink while it is flat on its own and unseen, because its covariances then have no
+    effect. If the evidence is kept, the scale goes on to follow the largest input.
     """
-    wide, size = system.wide, len(system.initial_cov)
-    is_unseen, entries = wide.flat & (wide.progress.largest == 0), wide.basis != 0
-    scale = posterior_variance(_as_observed(lax.stop_gradient(system)), size, typical=True)
-    scale = jnp.where((scale > 0) & (scale < jnp.where(is_unseen, jnp.inf, wide.scale)), scale, wide.scale)
+    wide, entries, progress = system.wide, system.wide.basis != 0, system.wide.progress
+    is_unseen = wide.flat if progress is None else wide.flat & (progress.largest == 0)
     is_alone = (entries & is_unseen & (entries.sum(0) == 1)).any(1)
-    factor = jnp.sqrt(jnp.where(is_alone & (scale < wide.scale), scale / wide.scale, 1))
-    wide = wide._replace(scale=scale, progress=wide.progress._replace(expected=1 / scale))
+    scale = posterior_variance(_as_observed(lax.stop_gradient(system)), len(wide.flat), typical=True)
+    shrinks = is_alone & (scale > 0) & (scale < wide.scale) & ~jnp.isnan(system.y).all()
+    factor = jnp.sqrt(jnp.where(shrinks, scale / wide.scale, 1))
+    moves = shrinks if progress is None else (scale > 0) & (scale < jnp.where(is_unseen, jnp.inf, wide.scale))
+    scale = jnp.where(moves, scale, wide.scale)
+    wide = wide._replace(scale=scale, progress=progress and progress._replace(expected=1 / scale))
     return system._replace(initial_cov=system.initial_cov * jnp.outer(factor, factor), wide=wide)
 
 

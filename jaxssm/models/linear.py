@@ -45,7 +45,10 @@ class LinearModel(Model):
         moved = prediction.predict(belief, (into.transition[0], into.transition_cov[0], into.transition_offset[0]))
         mean, cov, wide, _ = jax.tree.map(lambda old, new: jnp.where(state.steps == 0, old, new), belief, moved)
         mean += self._beyond_horizon(state, sequence)
-        return system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None), offset
+        system = system._replace(initial_mean=mean, initial_cov=cov, wide=wide, diffuse=None)
+        # With a source, the kernels rescale.
+        may_change_units = wide is not None and wide.progress is None and sequence.inputs is not None
+        return conditioning.rescale(system) if may_change_units else system, offset
 
     def _log_likelihood(self, sequence: Sequence) -> Array:
         return kernels.log_likelihood(self._system(sequence)[0])
