@@ -79,6 +79,18 @@ def test_hard_case(case, dtype):
     matches_oracle(LDS(**BASE | changes), y.astype(dtype), expected, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("diagonal", [True, slow(False)])
+def test_a_vector_autoregression_with_channels_that_have_no_noise(diagonal):
+    """On the fast kernel, and with shocks that are too nearly the same for it."""
+    rng = np.random.default_rng(0)
+    transition, y = np.vstack([0.3 * rng.normal(size=(3, 6)), np.eye(3, 6)]), with_gaps(rng, rng.normal(size=(7, 3)))
+    for own in (0.3, 1e-6):
+        shocks = np.pad(1 + own * np.eye(3), (0, 3))
+        values = np.zeros(6), random_cov(rng, 6), transition, shocks, np.eye(3, 6), np.diag([0, 0, 0.5])
+        fields = dict(zip(BASE, values, strict=True))
+        matches_oracle(make_lds(fields, diagonal), y, oracles.dense(fields, y))
+
+
 def test_far_from_the_origin_with_x64_off():
     y = 1e6 + np.array([1, 2.125, 2.875, 4.25, 5])
     result = LDS(**BASE | {"initial_mean": [1e6, 0]}).smooth(y)

@@ -3,35 +3,62 @@
 Every test is a ratio of variances of the same quantity, so none depends on units.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxssm.core.linalg import diagonal, dot, einsum, ldl, reciprocal, symmetrize
+from jaxssm.core.linalg import diagonal, dot, einsum, keep_observed, ldl, reciprocal, stacked_ldl, symmetrize
+from jaxssm.core.routes import anywhere
 from jaxssm.kalman.stationary import gramian
 from jaxssm.kalman.system import System, WidePart
 
 
 def needs_care(system: System) -> Array:
-    """Whether the prior is far wider than the posterior, or some noise far smaller than its signal."""
-    sound = has_noise_above(system, float(jnp.finfo(system.y.dtype).eps) ** 0.4)
-    sound |= jnp.all(system.emission_cov == 0) & _needs_no_noise(system)
-    return has_wide_prior(system, len(system.y)) | ~sound
+    """Whether the prior is far wider than the posterior, or some noise far smaller than its signal.
 
-
-def _needs_no_noise(system: System) -> Array | bool:
-    """Whether each step adds to a lone channel's variance. With no second one to meet the same state, that suffices."""
-    if system.y.shape[1] > 1:
-        return False
-    signals = _signal(system.emission, system.transition_cov), _signal(system.emission[:1], system.initial_cov[None])
-    return jnp.all(jnp.concatenate(signals) > 0)
+    A channel with no noise at all is harmless, as long as the state's noise keeps it from being known beforehand.
+    """
+    is_exact = _channel_variances(system) == 0
+    is_noisy = _own_noise(system) > float(jnp.finfo(system.y.dtype).eps) ** 0.4 * _step_signal(system)
+    is_sound = lax.cond(anywhere(is_exact), _stays_uncertain, lambda _: True, system)
+    return has_wide_prior(system, len(system.y)) | ~jnp.all(is_noisy | (is_exact & is_sound))
 
 
 def has_noise_above(system: System, share: float) -> Array:
-    """Whether each channel's own noise, given those before it, exceeds this share of what a step adds to it."""
+    """Whether each channel's own noise exceeds this share of what a step adds to it."""
+    return jnp.all(_own_noise(system) > share * _step_signal(system))
+
+
+def _channel_variances(system: System) -> Array:
     noise = system.emission_cov
-    if not system.has_diagonal_noise:
-        noise = noise[:, 0] if noise.shape[1] == 1 else jnp.diagonal(jnp.linalg.cholesky(noise), axis1=1, axis2=2) ** 2
-    return jnp.all(noise > share * _signal(system.emission, system.transition_cov))
+    return noise if system.has_diagonal_noise else jnp.diagonal(noise, axis1=1, axis2=2)
+
+
+def _own_noise(system: System) -> Array:
+    """Each channel's, given those before it."""
+    variances = _channel_variances(system)
+    if system.has_diagonal_noise or variances.shape[1] == 1:
+        return variances
+    lower = jnp.linalg.cholesky(jax.vmap(keep_observed)(system.emission_cov, variances != 0))
+    return jnp.where(variances == 0, 0, jnp.diagonal(lower, axis1=1, axis2=2) ** 2)
+
+
+def _step_signal(system: System) -> Array:
+    return _signal(system.emission, system.transition_cov)
+
+
+def _stays_uncertain(system: System) -> Array:
+    """Whether the prior, and then each step's noise, leaves every channel uncertain given the others."""
+    emission, noise = system.emission, system.emission_cov
+    channels, states = emission.shape[1:]
+    if channels == 1:
+        return jnp.all(jnp.concatenate([_step_signal(system), _signal(emission[:1], system.initial_cov[None])]) > 0)
+    if channels > 2 * states or max(map(len, (emission, noise, system.transition_cov))) > 1:
+        return jnp.zeros((), bool)  # not worth a large factorisation, or one for each step
+    covs = jnp.stack([system.initial_cov, system.transition_cov[0]])
+    total = dot(dot(emission, covs), emission.mT) + (jnp.diag(noise[0]) if system.has_diagonal_noise else noise)
+    share = float(jnp.finfo(total.dtype).eps) ** 0.2
+    return jnp.all(stacked_ldl(total)[1] > share * jnp.diagonal(total, axis1=1, axis2=2))
 
 
 def has_wide_prior(system: System, steps: int) -> Array:
@@ -74,7 +101,7 @@ def _without_needless_slivers(system: System, flat: Array) -> Array:
     stays = (system.transition == jnp.eye(len(flat), dtype=system.y.dtype)) & (system.transition_cov == 0)
     is_constant = flat & stays.all((0, 2))
     others = system._replace(emission=jnp.where(is_constant, 0, system.emission))
-    goes = is_constant & (has_noise_above(others, 0) | _needs_no_noise(others))
+    goes = is_constant & (has_noise_above(others, 0) | _stays_uncertain(others))
     return jnp.where(goes[:, None] | goes, 0, system.initial_cov)
 
 
@@ -118,10 +145,7 @@ def posterior_variance(system: System, steps: int, typical: bool = False) -> Arr
     `typical` steps have the geometric mean of the observation noise, which no single step dominates.
     """
     transition, noise = system.transition.mean(0), system.transition_cov.mean(0)
-    own_noise = (
-        system.emission_cov if system.has_diagonal_noise else jnp.diagonal(system.emission_cov, axis1=1, axis2=2)
-    )
-    spread = own_noise + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
+    spread = _channel_variances(system) + _signal(system.emission, gramian(transition, noise, len(noise))[None]).mean(0)
     weight = reciprocal(spread, spread > 0)
     if typical and len(weight) > 1:
         weight = jnp.exp(jnp.log(weight).mean(0, where=weight > 0))
