@@ -20,6 +20,7 @@ from jaxssm.core.linalg import (
     dot,
     einsum,
     from_lanes,
+    inner,
     keep_observed,
     matmul,
     reduce_axis,
@@ -48,9 +49,12 @@ class Normal(NamedTuple):
 def log_prob(normal: Normal) -> Array:
     """(T, K)."""
     general = partial(_dispatch, route().gaps, _expanded_log_prob, _residual_log_prob)
-    if not _is_direct(normal):
-        return general(normal)
-    return differentiate_as(general, _direct_log_prob, tuned_value=True)(normal)
+    states, channels = normal.weights.shape[:2]
+    if _is_direct(normal):
+        return differentiate_as(general, _direct_log_prob, tuned_value=True)(normal)
+    if not normal.diagonal and states <= 2 * channels:  # too few states to repay forming all the channels' products
+        return differentiate_as(general, partial(_dispatch, route().gaps, None, _residual_log_prob))(normal)
+    return general(normal)
 
 
 def _is_direct(normal: Normal) -> bool:
@@ -89,7 +93,7 @@ def _dispatch(gaps: bool | None, expanded: Any, by_residuals: Any, normal: Norma
             return by_residuals(False, normal, *args)
         return lax.cond(ragged, partial(by_residuals, True), partial(by_residuals, False), normal, *args)
 
-    if normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
+    if expanded is None or normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
         return jax.checkpoint(general)(normal, *args)
     risky = ragged | anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
     return lax.cond(risky, jax.checkpoint(general), partial(expanded, gaps), normal, *args)
@@ -165,7 +169,7 @@ def _expanded_moments(gaps: bool | None, normal: Normal, weights: Array) -> tupl
     return count[:, 0], count[..., None], residual[..., None], ee
 
 
-def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, weights: Array | None = None) -> Any:
+def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, covs: Any, weights: Array | None = None) -> Any:
     """function(cov, residual, seen, x, weight) with time as the lanes, as arrays (pieces, K, ...) of bounded size."""
     (steps, channels), seen = normal.y.shape, ~jnp.isnan(normal.y)
     x = jnp.ones((steps, 1), normal.y.dtype) if normal.x is None else normal.x
@@ -180,25 +184,32 @@ def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, weights: 
             residual = jnp.where(seen, y - matmul(mean_weights[..., None], x[:, None])[:, 0], 0)
             return None, function(cov, residual, seen, x, weight)
 
-        return fold(state, None, (normal.weights, normal.cov, weights), unroll=1)
+        return fold(state, None, (normal.weights, covs, weights), unroll=1)
 
     return fold(piece, None, split((jnp.where(seen, normal.y, 0), x, seen, weights), length), unroll=1)[1]
 
 
-def _whiten(ragged: bool, cov: Array, residual: Array, seen: Array) -> tuple[Any, Array, Array]:
-    """(W, d, W e) with W Σ Wᵀ = diag(d) on the observed channels."""
-    if cov.ndim == 1:
-        return None, cov[:, None], residual
-    whitener, variances = decorrelate(keep_observed(cov[..., None], seen) if ragged else cov[..., None], singular=False)
+def _whiten_observed(cov: Array, residual: Array, seen: Array) -> tuple[Array, Array, Array]:
+    """(W, d, W e) for each step, with W Σ Wᵀ = diag(d) on its observed channels."""
+    whitener, variances = decorrelate(keep_observed(cov[..., None], seen), singular=False)
     return whitener, variances, matmul(whitener, residual[:, None])[:, 0]
 
 
 def _residual_log_prob(ragged: bool, normal: Normal) -> Array:
-    def density(cov: Array, residual: Array, seen: Array, *_: Any) -> Array:
-        _, variances, whitened = _whiten(ragged, cov, residual, seen)  # type: ignore[assignment]
+    def with_gaps(cov: Array, residual: Array, seen: Array, *_: Any) -> Array:
+        variances, whitened = (cov[:, None], residual) if normal.diagonal else _whiten_observed(cov, residual, seen)[1:]
         return -0.5 * reduce_axis(jnp.add, whitened**2 * (1 / variances) + seen * (jnp.log(variances) + LOG_2PI))
 
-    return join(_each_piece_and_state(density, ragged, normal).mT, len(normal.y))
+    def whole_steps(factors: tuple[Array, Array], residual: Array, seen: Array, *_: Any) -> Array:
+        standardizer, log_determinant = factors
+        standardized = once(matmul(standardizer, once(residual)))[:, None]
+        return -0.5 * (inner(standardized, standardized)[0, 0] + seen[0] * log_determinant)
+
+    if ragged or normal.diagonal:
+        return join(_each_piece_and_state(with_gaps, ragged, normal, normal.cov).mT, len(normal.y))
+    whitener, variances = decorrelate(to_lanes(normal.cov), singular=False)
+    factors = from_lanes(whitener * lax.rsqrt(variances)[:, None]), (jnp.log(variances) + LOG_2PI).sum(0)
+    return join(_each_piece_and_state(whole_steps, False, normal, factors).mT, len(normal.y))
 
 
 def _residual_moments(ragged: bool, normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]:
@@ -209,15 +220,12 @@ def _residual_moments(ragged: bool, normal: Normal, weights: Array) -> tuple[Arr
             return weight.sum(1), xx, dot(weight * residual, x.T), (weight * residual**2).sum(1)
         weight, unexplained = weight * seen.any(0), jnp.zeros_like(cov)
         if ragged:  # a missing channel takes its conditional mean, and adds its conditional variance
-            whitener, variances, whitened = _whiten(True, cov, residual, seen)
+            whitener, variances, whitened = _whiten_observed(cov, residual, seen)
             residual = dot(cov, matmul(whitener.swapaxes(0, 1), (whitened / variances)[:, None])[:, 0])
             precision = einsum("kit,kjt->ij", whitener * (weight * seen / variances)[:, None], whitener)
             unexplained = weight.sum() * cov - dot(dot(cov, precision), cov)
-        return (
-            weight.sum(),
-            dot(weight * x, x.T),
-            dot(weight * residual, x.T),
-            dot(weight * residual, residual.T) + unexplained,
-        )
+        both, size = once(jnp.concatenate([x, residual])), len(x)
+        gram = dot(weight * both, both.T)
+        return weight.sum(), gram[:size, :size], gram[size:, :size], gram[size:, size:] + unexplained
 
-    return jax.tree.map(lambda terms: terms.sum(0), _each_piece_and_state(sums, ragged, normal, weights))
+    return jax.tree.map(lambda terms: terms.sum(0), _each_piece_and_state(sums, ragged, normal, normal.cov, weights))
