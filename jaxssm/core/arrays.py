@@ -52,6 +52,8 @@ def as_floats(value: Any, name: str) -> Any:
         return value if jnp.issubdtype(value.dtype, jnp.floating) else _real(value, name).astype(float)
     if isinstance(value, float) or (type(value) is np.ndarray and value.dtype in (np.float64, np.float32)):
         return np.asarray(value)
+    if type(value) is np.ndarray and value.dtype.kind in "biu":  # a masked array would cost more than a short sequence
+        return value.astype(np.float64)
     if is_pandas(value):
         from jaxssm.core import frames
 

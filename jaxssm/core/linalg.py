@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxssm.core.hints import LIBRARY_SUM, on_cpu, once, once_if_large, vectorized
@@ -21,6 +23,7 @@ from jaxssm.core.routes import anywhere
 UNROLL_LIMIT = 16  # terms of a reduction that are written out
 LONGEST_SUM = 64  # the same, in a matrix product
 LONGEST_SEARCH = 128  # the same, for a maximum, which XLA would find one entry after another
+SEARCH_GROUP = 32  # terms in each part of a longer one
 REDUCED_PRODUCT = 2000  # multiplications below which a product without lanes is a plain reduction
 BLAS_PRODUCT = 13000  # multiplications from which it goes to BLAS
 BLAS_SHARED = 400  # entries from which a matrix shared by all lanes does
@@ -125,13 +128,22 @@ def matmul(a: Array, b: Array, plus: Any = jnp.add, times: Any = jnp.multiply) -
         return _reduce(plus, times(a[:, :, None], b[None]), 1)
     if min(rows, columns) > 4 and b_lanes == 1:
         b = once(b)  # so that its rows are contiguous, even if it is a transpose
-    if terms > (LONGEST_SUM if plus is jnp.add else LONGEST_SEARCH) or (
-        plus is jnp.add and a_lanes == b_lanes == 1 and size < REDUCED_PRODUCT
-    ):
+    if plus is not jnp.add and terms > LONGEST_SEARCH:
+        return _search_in_groups(a, b, plus, times)
+    if plus is jnp.add and (terms > LONGEST_SUM or (a_lanes == b_lanes == 1 and size < REDUCED_PRODUCT)):
         product = _reduce(plus, times(a[:, :, None], b[None]), 1)
         return once(product) if size > 64 else product
     parts = [times(a[:, k, None], b[k]) for k in range(terms)]
     return once(functools.reduce(plus, parts) if plus is jnp.add else _in_pairs(plus, parts))
+
+
+def _search_in_groups(a: Array, b: Array, best: Any, times: Any) -> Array:
+    """A maximum over too many terms to write out. A term may be in two groups, since that changes no maximum."""
+    groups = -(-len(b) // SEARCH_GROUP)
+    size = -(-len(b) // groups)
+    members = np.minimum(np.arange(groups * size), len(b) - 1).reshape(groups, size)
+    grouped = jax.vmap(functools.partial(matmul, plus=best, times=times), (1, 0))(a[:, members], b[members])
+    return reduce_axis(best, grouped)
 
 
 def _vector_dot(a: Array, b: Array) -> Array:

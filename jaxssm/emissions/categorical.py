@@ -10,11 +10,23 @@ from jax import Array
 from jaxssm.core.constraints import Simplex
 from jaxssm.core.hints import once
 from jaxssm.core.linalg import safe_log
-from jaxssm.core.module import param
+from jaxssm.core.module import param, static
 from jaxssm.core.statistics import Counts, Statistic
 from jaxssm.emissions.base import Emission, Given, is_count, tile
 
 LARGEST_ALPHABET = 2**20
+
+
+class _WeightedSymbols(Statistic):
+    """Counts still to be made. A table for each short sequence would be almost all zeros."""
+
+    symbols: Array
+    weights: Array
+    alphabet: int = static()
+
+    def summed(self) -> Counts:  # type: ignore[override]
+        weights = self.weights.reshape(self.symbols.size, -1)
+        return Counts(self.paths, jax.ops.segment_sum(weights, self.symbols.ravel(), self.alphabet).T)
 
 
 class Categorical(Emission):
@@ -36,7 +48,8 @@ class Categorical(Emission):
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
         symbols = jnp.where(jnp.isnan(y[:, 0]), -1, y[:, 0]).astype(jnp.int32)
-        return [Counts(("probs",), jax.ops.segment_sum(weights, symbols, self.probs.shape[1]).T)]
+        steps = _WeightedSymbols(("probs",), symbols, weights, self.probs.shape[1])
+        return [steps if steps.alphabet > len(y) else steps.summed()]
 
     def supports(self, y: Any) -> Any:
         return is_count(y) & (y < self.probs.shape[1])

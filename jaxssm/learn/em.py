@@ -15,7 +15,7 @@ from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.learn import lbfgs
 from jaxssm.learn.coordinates import Chart
 from jaxssm.learn.priors import LogPrior
-from jaxssm.learn.search import Goal, Method, Search, Status, batch_total, select
+from jaxssm.learn.search import Goal, Method, Search, Status, expected_total, select
 
 SLOW_RATE = 0.6  # the ratio of consecutive gains from which a quasi-Newton method is quicker
 SMALL_GAIN = 1e-3  # nats for each observed value; larger gains mean that EM is still finding its way
@@ -70,7 +70,7 @@ class EM(Method):
         return Iterate(search.model, np.full((), np.inf, search.objective.dtype))
 
     def evaluate(self, goal: Goal, search: Search, batch: Sequence) -> Any:
-        return batch_total(search.inner.proposal._expectations, batch)
+        return expected_total(search.inner.proposal, batch)
 
     def update(self, goal: Goal, search: Search, totals: Any, batches: Any) -> Search:
         (log_likelihood, statistics), (model, last_gain) = totals, search.inner
@@ -126,7 +126,7 @@ class StochasticEM(Method):
         return jax.tree.map(jnp.ones_like, jax.eval_shape(self.evaluate, goal, search, batch)[1])
 
     def evaluate(self, goal: Goal, search: Search, batch: Sequence) -> Any:
-        return batch_total(search.model._expectations, batch)
+        return expected_total(search.model, batch)
 
     def update(self, goal: Goal, search: Search, totals: Any, batches: Any) -> Search:
         log_likelihood, statistics = totals

@@ -20,7 +20,7 @@ from jaxssm.core.statistics import Freedom
 from jaxssm.learn.coordinates import freedom_of, variance_floor
 from jaxssm.learn.em import m_step
 from jaxssm.learn.priors import LogPrior
-from jaxssm.learn.search import Goal, add, batch_total
+from jaxssm.learn.search import Goal, add, expected_total
 
 FLOOR_ROWS = 4096  # spread over a batch; they give the scale of the variance floors
 
@@ -72,7 +72,7 @@ def _em_step(
 ) -> tuple[Array, Any]:
     dtype = jax.tree.leaves(model)[0].dtype
     model, batches = poison(model, unchecked), cast(batches, dtype)
-    log_likelihood, statistics = functools.reduce(add, (batch_total(model._expectations, batch) for batch in batches))
+    log_likelihood, statistics = functools.reduce(add, (expected_total(model, batch) for batch in batches))
 
     def some_rows(batch: Sequence) -> Array:
         rows = np.unravel_index(

@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxssm.core.boundary import over_batch
+from jaxssm.core.loops import piece_length, split
+from jaxssm.core.protocol import Fittable
 from jaxssm.core.sequences import Sequence, refill_padding
 from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.learn.priors import LogPrior
+
+STATISTICS_ENTRIES = 2**20  # held at a time
+SMALLEST_GROUP = 256  # sequences; the groups' totals are all held
 
 
 class Status(enum.IntEnum):
@@ -107,6 +112,19 @@ def batch_total(function: Any, batch: Sequence, *extras: Any) -> Any:
     return jax.tree.map(
         lambda value: value.summed() if _is_statistic(value) else value.sum(0), each, is_leaf=_is_statistic
     )
+
+
+def expected_total(model: Fittable, batch: Sequence) -> tuple[Array, list[Statistic]]:
+    """The E-step for a batch. Each sequence's statistics are about as large as the model, so many go in groups."""
+    count, most = len(batch.y), max(STATISTICS_ENTRIES // sum(map(jnp.size, jax.tree.leaves(model))), SMALLEST_GROUP)
+    if count <= most or model._retains_data():
+        return batch_total(model._expectations, batch)
+
+    def unless_padding(sequence: Sequence, is_real: Array) -> Any:
+        return jax.tree.map(lambda leaf: jnp.where(is_real, leaf, 0), model._expectations(sequence))
+
+    groups = split((batch, jnp.ones(count, bool)), piece_length(count, most))
+    return jax.tree.map(lambda leaf: leaf.sum(0), lax.map(lambda group: batch_total(unless_padding, *group), groups))
 
 
 def _is_statistic(node: Any) -> bool:
