@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
 from jaxssm.core.hints import count_true, move_axis, on_cpu
-from jaxssm.core.loops import each_row
+from jaxssm.core.loops import each_row, join
 from jaxssm.core.routes import route
 
 
@@ -46,6 +46,21 @@ def blockwise_scalar[Problem](
         blockwise(function, width),
         lambda problem, moving: blockwise(partial(automatic_score, function, moving), gradient_width)(problem),
     )
+
+
+def rowwise(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
+    """function(parameters, rows), which treats each row alone. Under `vmap` the sequences' rows run as one series."""
+    merging = custom_vmap(function)
+
+    @merging.def_vmap
+    def _(size: int, mapped: list[Any], parameters: Any, rows: Any) -> tuple[Array, bool]:
+        if any(jax.tree.leaves(mapped[0])) or not all(jax.tree.leaves(mapped[1])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            return jax.vmap(function, axes, axis_size=size)(parameters, rows), True
+        result = merging(parameters, join(rows))
+        return result.reshape(size, -1, *result.shape[1:]), True
+
+    return merging
 
 
 def _over_blocks(

@@ -20,11 +20,16 @@ from jaxssm.core.routes import undefined
 CHUNKS = 40  # the fewest lanes that XLA compiles well; longer chunks have more time to forget
 SEGMENT = 32  # steps; a chunk is a whole number of these, and is compared at least this often
 SHORTEST = 2**14  # steps in a series
+EXACT_CHUNKS = 40, 48, 56, 64  # one of these divides any length that an eager call pads to, which saves a padded copy
+SHORTEST_EXACT = 2**17  # steps, so that even the shortest chunks have time to forget
 
 
 def chunk_length(requested: bool | None, steps: int) -> int | None:
     """None if the series is too short, or the caller or the platform prefers another way."""
-    return -(-steps // (CHUNKS * SEGMENT)) * SEGMENT if requested is None and on_cpu() and steps >= SHORTEST else None
+    if requested is not None or not on_cpu() or steps < SHORTEST:
+        return None
+    exact = (count for count in EXACT_CHUNKS if steps >= SHORTEST_EXACT and steps % (count * SEGMENT) == 0)
+    return -(-steps // (next(exact, CHUNKS) * SEGMENT)) * SEGMENT
 
 
 def attempt[Result](

@@ -44,7 +44,14 @@ class Categorical(Emission):
         return 1
 
     def log_density(self, y: Array, given: Given) -> Array:
-        return jnp.take(once(safe_log(self.probs).T), y[0].astype(jnp.int32), 0, mode="clip")
+        return self.log_prob(y[None], given)[0]
+
+    def log_prob(self, y: Array, given: Given) -> Array:
+        """One look-up, in a table with further rows for a missing value and for one that cannot occur."""
+        (states, alphabet), symbols = self.probs.shape, y[:, 0]
+        table = jnp.vstack([safe_log(self.probs).T, np.full((2, states), [[0], [np.nan]], self.probs.dtype)])
+        rows = jnp.where(self.supports(symbols), symbols, alphabet + ~jnp.isnan(symbols)).astype(jnp.int32)
+        return once(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
         symbols = jnp.where(jnp.isnan(y[:, 0]), -1, y[:, 0]).astype(jnp.int32)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxssm.core.derivatives import differentiate_as
 from jaxssm.core.hints import fills_one_vector, on_cpu, once, sum_by_loop
+from jaxssm.core.lanes import rowwise
 from jaxssm.core.linalg import (
     LOG_2PI,
     decorrelate,
@@ -52,9 +53,12 @@ def log_prob(normal: Normal) -> Array:
     states, channels = normal.weights.shape[:2]
     if _is_direct(normal):
         return differentiate_as(general, _direct_log_prob, tuned_value=True)(normal)
-    if not normal.diagonal and states <= 2 * channels:  # too few states to repay forming all the channels' products
-        return differentiate_as(general, partial(_dispatch, route().gaps, None, _residual_log_prob))(normal)
-    return general(normal)
+    # Forming the products of all pairs of channels pays only for few channels and many states.
+    if normal.x is None and (normal.diagonal or (channels <= EXPANDED_CHANNELS and states > 2 * channels)):
+        return general(normal)
+    by_residuals = partial(_dispatch, route().gaps, None, _residual_log_prob)
+    on_rows = rowwise(lambda parameters, rows: by_residuals(Normal(*parameters, *rows)))
+    return differentiate_as(general, lambda normal: on_rows(normal[:2], normal[2:]))(normal)
 
 
 def _is_direct(normal: Normal) -> bool:
