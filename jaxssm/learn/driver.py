@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxssm.core.arrays import has_nan, to_numpy
-from jaxssm.core.hints import in_one_kernel
+from jaxssm.core.hints import in_one_kernel, on_cpu
 from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence
 from jaxssm.learn.problem import Problem
@@ -21,6 +21,7 @@ from jaxssm.learn.source import across_devices
 MOST_PASSES = 256  # in one stretch
 STRETCH_SECONDS = 0.25
 VALUES_AT_FIRST = 2e6  # passes times values in the first stretch, before anything has been timed
+SEQUENCES_FOR_LANES = 12  # so many fill the vector units without further starts
 
 
 class Run:
@@ -99,6 +100,14 @@ def _each_start(function: Callable[..., Any], search: Search, *args: Any) -> Any
     return (jax.vmap(function) if jnp.ndim(search.status) else function)(search, *args)
 
 
+def _take_turns(search: Search, batch: Sequence) -> bool:
+    """Whether several starts do better one after another. Side by side, each sequence gets a copy of each model."""
+    if not jnp.ndim(search.status) or len(batch.y) == 1:
+        return False
+    is_large = sum(leaf[0].size for leaf in jax.tree.leaves(search.model)) > batch.y[0].size
+    return is_large or (on_cpu() and len(batch.y) >= SEQUENCES_FOR_LANES)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _begin_each(method: Method, goal: Goal, search: Search, batch: Sequence) -> Any:
     return jax.vmap(lambda search: method.begin(goal, search, batch))(search)
@@ -107,7 +116,8 @@ def _begin_each(method: Method, goal: Goal, search: Search, batch: Sequence) -> 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _evaluate(method: Method, mesh: Any, goal: Goal, search: Search, batch: Sequence) -> Any:
     def totals(shared: tuple[Goal, Search], batch: Sequence) -> Any:
-        return _each_start(lambda search: method.evaluate(shared[0], search, batch), shared[1])
+        evaluate = functools.partial(method.evaluate, shared[0], batch=batch)
+        return (lax.map if _take_turns(search, batch) else _each_start)(evaluate, shared[1])
 
     return across_devices(mesh, totals)((goal, search), batch)
 
