@@ -69,6 +69,11 @@ def _has_gaps(system: System) -> Array:
     return jnp.any(~system.seen & before(system.length, len(system.y))[:, None])
 
 
+def _by_gaps[Result](system: System, with_gaps: Callable[[], Result], without: Callable[[], Result]) -> Result:
+    is_known_whole = len(system.seen) == 1 < len(system.y)
+    return without() if is_known_whole else lax.cond(anywhere(_has_gaps(system)), with_gaps, without)
+
+
 def _whitener(system: System) -> tuple[Callable[..., Array], Array]:
     """A function that multiplies rows by L⁻ᵀ (or by L⁻¹), where Σ = L Lᵀ, and the logs of L's squared diagonal."""
     noise = system.emission_cov[0]
@@ -94,11 +99,7 @@ def _factor_information(basis: Array, system: System) -> tuple[Array, Array]:
         return join(fold(factor, None, split(system.seen, length), unroll=1)[1], steps)
 
     eye = jnp.broadcast_to(jnp.eye(size, dtype=basis.dtype), (steps, size, size))
-    return (
-        (eye, eye)
-        if steps == 1 and len(system.y) > 1
-        else lax.cond(anywhere(_has_gaps(system)), with_gaps, lambda: (eye, eye))
-    )
+    return _by_gaps(system, with_gaps, lambda: (eye, eye))
 
 
 def _emission_scores(
@@ -106,12 +107,21 @@ def _emission_scores(
 ) -> dict[str, Array]:
     """Fisher's identity: the expected gradient of log N(x | C z, Σ) under the smoothed states."""
     error = seen * (y - dot(mean, design.T))
-    shared_cov = einsum("ci,cij->cj", design, einsum("tc,tij->cij", seen, cov))
-    if system.has_diagonal_noise:
-        noise = ((error**2 - seen).sum(0) + (shared_cov * design).sum(1)) / system.emission_cov[0]
-    else:
+
+    def spread(seen: Array, cov: Array) -> tuple[Array, Array]:
+        """The sums of C V and of C V Cᵀ, or of its diagonal, over the steps in which the channels are seen."""
+        one_sided = einsum("ci,cij->cj", design, einsum("tc,tij->cij", seen, cov))
+        if system.has_diagonal_noise:
+            return one_sided, (one_sided * design).sum(1)
         designs = seen[:, :, None] * design
-        noise = dot(error.T, error) - jnp.diag(seen.sum(0)) + einsum("tci,tij,tdj->cd", designs, cov, designs)
-        noise = whiten(whiten(noise, back=True).T, back=True)
+        return one_sided, einsum("tci,tij,tdj->cd", designs, cov, designs)
+
+    shared_cov, signal = _by_gaps(
+        system, lambda: spread(seen, cov), lambda: spread(jnp.ones_like(seen, shape=(1, len(design))), cov.sum(0)[None])
+    )
+    if system.has_diagonal_noise:
+        noise = ((error**2 - seen).sum(0) + signal) / system.emission_cov[0]
+    else:
+        noise = whiten(whiten(dot(error.T, error) - jnp.diag(seen.sum(0)) + signal, back=True).T, back=True)
     emission = whiten((dot(error.T, mean) - shared_cov).T, back=True).T
     return {"emission": emission[None], "emission_cov": 0.5 * noise[None], "y": -whiten(error, back=True)}
