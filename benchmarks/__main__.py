@@ -33,6 +33,7 @@ OTHER_SUITES = {
     "models": "each model beside the fastest peer that has it",
     "states": "filters, innovations, smoothers and decompositions of components",
     "draws": "filters, draws from the posterior and simulations",
+    "workloads": "eager calls on sentences, a genome, many states and correlated channels",
     "fitting": "default fits of 100 simulated problems",
     "shapes": "the main jobs on shapes drawn at random",
     "memory": "time and working memory at ten times the usual sizes",
@@ -42,7 +43,7 @@ OTHER_SUITES = {
 
 def main():
     suites = {name: title for name, (title, _) in MAIN_SUITES.items()} | OTHER_SUITES
-    epilog = "\n".join(f"  {name:9}{text}" for name, text in suites.items())
+    epilog = "\n".join(f"  {name:11}{text}" for name, text in suites.items())
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -21,7 +21,7 @@ from jaxssm.core.results import Result
 from jaxssm.core.routes import Route, assume
 from jaxssm.core.sequences import Bucket, Sequence, make_buckets, refill_padding
 
-REMEMBERED_ENTRIES = 2**14  # models up to this size are checked once and then recognised by their contents
+REMEMBERED_ENTRIES = 2**16  # models up to this size are checked once and then recognised by their contents
 
 
 class Precision(NamedTuple):

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxssm.core.routes import or_zeros
+
 LIBRARY_SUM = 4096  # terms from which XLA hands a sum to a library
 ONE_KERNEL_ENTRIES = 2**14  # in the arguments and results of a call that is worth compiling as one kernel
 FLAT_ENTRIES = 128  # from which a loop moves a step's array by a copy of its own
@@ -99,11 +101,7 @@ def apart[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
 
     In a loop that also touches large arrays, XLA would hand its small kernels to other threads, at a loss.
     """
-
-    def never(*args: Any) -> Tree:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-
-    return partial(lax.cond, once(True), function, never) if on_cpu() else function
+    return partial(or_zeros, once(True), function) if on_cpu() else function
 
 
 def in_one_kernel[Tree](function: Callable[..., Tree], *args: Any) -> Tree:

@@ -62,13 +62,21 @@ class Categorical(Emission):
         return is_count(y) & (y < self.probs.shape[1])
 
     def draw(self, key: Array, state: Array, given: Given) -> Array:
-        return jax.random.choice(key, self.probs.shape[1], (1,), p=self.probs[state])
+        """By bisection in the table of all states, so that no step needs a copy of its state's row."""
+        cumulative, alphabet = jnp.cumsum(self.probs, 1), self.probs.shape[1]
+        level = cumulative[state, -1] * (1 - jax.random.uniform(key, (1,), cumulative.dtype))
+        symbol = jnp.zeros(1, int)
+        for bit in reversed(range((alphabet - 1).bit_length())):
+            further = jnp.minimum(symbol + 2**bit, alphabet)
+            symbol = jnp.where(cumulative[state, further - 1] < level, further, symbol)
+        return symbol
 
     def expectation(self, given: Given) -> Array:
         return (self.probs * jnp.arange(self.probs.shape[1])).sum(1, keepdims=True)
 
     def cdf(self, y: Array, given: Given) -> Array:
-        return jnp.where(jnp.arange(self.probs.shape[1]) <= y, self.probs, 0).sum(1, keepdims=True)
+        symbol = jnp.clip(y, 0, self.probs.shape[1] - 1).astype(jnp.int32)
+        return jnp.where(y >= 0, jnp.cumsum(self.probs, 1)[:, symbol], 0)
 
     @classmethod
     def pooled(cls, y: np.ndarray, inputs: Any, num_states: int, symbols: int | None = None) -> Self:

@@ -28,7 +28,7 @@ from jaxssm.core.linalg import (
     to_lanes,
 )
 from jaxssm.core.loops import fold, join, piece_length, split
-from jaxssm.core.routes import anywhere, route
+from jaxssm.core.routes import anywhere, or_zeros, route
 
 DIRECT_CHANNELS = 8  # with any number of states
 DIRECT_TERMS = 160  # states times channels, from which matrix products are quicker
@@ -90,17 +90,28 @@ def _dispatch(gaps: bool | None, expanded: Any, by_residuals: Any, normal: Norma
     # Whole steps can be missing on every path. Only gaps within a step of correlated channels need a factor each.
     seen = ~jnp.isnan(normal.y)
     whole_steps = normal.diagonal or channels == 1 or gaps is False
-    ragged = False if whole_steps else anywhere(reduce_axis(jnp.logical_or, seen != seen[:, :1], 1))
+    is_ragged = reduce_axis(jnp.logical_or, seen != seen[:, :1], 1)
+    ragged = False if whole_steps else anywhere(is_ragged)
 
     def general(normal: Normal, *args: Array) -> Any:
         if whole_steps:
             return by_residuals(False, normal, *args)
-        return lax.cond(ragged, partial(by_residuals, True), partial(by_residuals, False), normal, *args)
+        rest = by_residuals(False, normal._replace(y=jnp.where(is_ragged[:, None], jnp.nan, normal.y)), *args)
+        own = partial(_on_ragged_steps, by_residuals, is_ragged, normal, *args)
+        return lax.cond(ragged, lambda: jax.tree.map(jnp.add, rest, own()), lambda: rest)
 
     if expanded is None or normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
         return jax.checkpoint(general)(normal, *args)
     risky = ragged | anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
     return lax.cond(risky, jax.checkpoint(general), partial(expanded, gaps), normal, *args)
+
+
+def _on_ragged_steps(by_residuals: Any, is_ragged: Array, normal: Normal, *weights: Array) -> Any:
+    """With those steps moved to the front and the others left out, so that only a few pieces of time have any work."""
+    order, y = jnp.argsort(~is_ragged), jnp.where(is_ragged[:, None], normal.y, jnp.nan)
+    y, x, *weights = jax.tree.map(lambda rows: rows[order], (y, normal.x, *weights))
+    found = by_residuals(True, normal._replace(y=y, x=x), *weights)
+    return found if weights else jnp.zeros_like(found).at[order].set(found, unique_indices=True)
 
 
 def _centre(normal: Normal) -> tuple[Array, Array]:
@@ -179,7 +190,7 @@ def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, covs: Any
     x = jnp.ones((steps, 1), normal.y.dtype) if normal.x is None else normal.x
     length = _piece_length(steps, channels ** (1 + ragged))
 
-    def piece(_: None, rows: Any) -> tuple[None, Any]:
+    def piece(rows: Any) -> Any:
         y, x, seen, weights = jax.tree.map(jnp.transpose, rows)
 
         @jax.checkpoint
@@ -188,9 +199,12 @@ def _each_piece_and_state(function: Any, ragged: bool, normal: Normal, covs: Any
             residual = jnp.where(seen, y - matmul(mean_weights[..., None], x[:, None])[:, 0], 0)
             return None, function(cov, residual, seen, x, weight)
 
-        return fold(state, None, (normal.weights, covs, weights), unroll=1)
+        return fold(state, None, (normal.weights, covs, weights), unroll=1)[1]
 
-    return fold(piece, None, split((jnp.where(seen, normal.y, 0), x, seen, weights), length), unroll=1)[1]
+    def unless_empty(_: None, rows: Any) -> tuple[None, Any]:
+        return None, (or_zeros(anywhere(rows[2]), piece, rows) if ragged else piece(rows))
+
+    return fold(unless_empty, None, split((jnp.where(seen, normal.y, 0), x, seen, weights), length), unroll=1)[1]
 
 
 def _whiten_observed(cov: Array, residual: Array, seen: Array) -> tuple[Array, Array, Array]:
