@@ -12,6 +12,8 @@ from jax.extend.core import get_opaque_trace_state
 with jax.core.eval_context():
     _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 
+_PLAIN = {np.dtype(code): np.dtype("f" if code == "f" else "d") for code in "fd?" + np.typecodes["AllInteger"]}
+
 
 def inside_transformation() -> bool:
     return get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
@@ -48,12 +50,12 @@ def has_nan(array: Any) -> bool:
 
 def as_floats(value: Any, name: str) -> Any:
     """A floating-point array, with NaN for whatever the value marks as missing. Only float32 and below stay narrow."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN:  # first, because a list may have very many short arrays
+        return value.astype(_PLAIN[value.dtype], copy=False)
     if isinstance(value, jax.Array):
         return value if jnp.issubdtype(value.dtype, jnp.floating) else _real(value, name).astype(float)
-    if isinstance(value, float) or (type(value) is np.ndarray and value.dtype in (np.float64, np.float32)):
+    if isinstance(value, float):
         return np.asarray(value)
-    if type(value) is np.ndarray and value.dtype.kind in "biu":  # a masked array would cost more than a short sequence
-        return value.astype(np.float64)
     if is_pandas(value):
         from jaxssm.core import frames
 

@@ -39,7 +39,9 @@ def log_likelihood(system: System) -> Array:
 
 def update(system: System) -> tuple[Belief, Array]:
     """Absorb a single observation. The belief keeps its form, so it can be the carry of a loop."""
-    system = _mark_gaps(system) if system.wide is None else conditioning.split_prior(_mark_gaps(system))
+    system = _mark_gaps(system)
+    if system.wide is not None and system.wide.progress is not None:
+        system = conditioning.rescale(system)
     found = inference.infer(Plan(careful=True, shortcuts=False), frozenset({"final"}), system)
     return found["final"]._replace(wide=None) if system.wide is None else found["final"], found["log_likelihood"]
 
