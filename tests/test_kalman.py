@@ -7,7 +7,8 @@ import numpy as np
 import oracles
 import pytest
 from helpers import TOLERANCE, close, make_lds, matches_oracle, random_cov, random_fields, slow, trees_close, with_gaps
-from scipy.linalg import solve_discrete_lyapunov
+from scipy import stats
+from scipy.linalg import solve_discrete_lyapunov, toeplitz
 from statsmodels.tsa.statespace.mlemodel import MLEModel
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
@@ -89,6 +90,18 @@ def test_a_vector_autoregression_with_channels_that_have_no_noise(diagonal):
         values = np.zeros(6), random_cov(rng, 6), transition, shocks, np.eye(3, 6), np.diag([0, 0, 0.5])
         fields = dict(zip(BASE, values, strict=True))
         matches_oracle(make_lds(fields, diagonal), y, oracles.dense(fields, y))
+
+
+@pytest.mark.parametrize("channels", [1, slow(2)])
+def test_a_moving_average_without_noise_in_parallel(channels):
+    """θ and 1 / θ give the same process, but only one of them is invertible."""
+    y, one = np.random.default_rng(0).normal(size=(200, channels)), np.eye(channels)
+    expected = stats.multivariate_normal.logpdf(y.T, cov=toeplitz([5, 2] + [0] * 198)).sum()
+    for theta, variance in ((0.5, 4), (2, 1)):
+        matrices = np.eye(2), [[0, 0], [1, 0]], np.diag([1, 0]), [[1, theta]]
+        prior, transition, noise, emission = (np.kron(matrix, one) for matrix in matrices)
+        model = LDS(np.zeros(2 * channels), variance * prior, transition, variance * noise, emission, 0 * one)
+        close(model.log_likelihood(y, parallel=True), expected)
 
 
 def test_far_from_the_origin_with_x64_off():

@@ -38,6 +38,14 @@ def test_groups_of_linear_sequences_add_up(monkeypatch):
     trees_close(em_step(model, y), expected)
 
 
+def test_a_subclass_of_categorical_keeps_its_density():
+    class Tempered(emissions.Categorical):
+        def log_density(self, y, given):
+            return 0.5 * super().log_density(y, given)
+
+    close(HMM([1], [[1]], Tempered([[0.2, 0.8]])).log_likelihood([0, np.nan, 1]), 0.5 * np.log(0.16))
+
+
 def test_draws_and_quantiles_of_symbols():
     probs = np.random.default_rng(0).dirichlet(np.ones(11)) * (np.arange(11) % 5 > 0)  # none of the first or the last
     probs /= probs.sum()

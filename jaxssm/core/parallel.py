@@ -30,6 +30,11 @@ def chunk_length(requested: bool | None, steps: int, work_per_step: int) -> int 
     return length if (suits if requested is None else requested) and steps > length else None
 
 
+def is_allowed(requested: bool | None) -> bool:
+    """Whether `chunk_length` chooses the parallel form for any shape."""
+    return not on_cpu() if requested is None else requested
+
+
 def side_by_side(chunks: Any) -> Any:
     """From (chunks, steps in each, ...) to lanes."""
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), chunks)

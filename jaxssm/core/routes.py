@@ -41,7 +41,7 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
 
 
-def or_zeros[Result](condition: Array, function: Callable[..., Result], *args: Any) -> Result:
+def or_zeros[Result](condition: Array | bool, function: Callable[..., Result], *args: Any) -> Result:
     function = jax.jit(function)  # traced once for both branches
     return lax.cond(
         condition, function, lambda *args: jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args)), *args

@@ -18,7 +18,7 @@ LARGEST_ALPHABET = 2**20
 
 
 class _WeightedSymbols(Statistic):
-    """Counts still to be made. A table for each short sequence would be almost all zeros."""
+    """Counts that `summed` must make before they can be added. A short sequence's own would be mostly zeros."""
 
     symbols: Array
     weights: Array
@@ -44,14 +44,19 @@ class Categorical(Emission):
         return 1
 
     def log_density(self, y: Array, given: Given) -> Array:
-        return self.log_prob(y[None], given)[0]
+        return self._look_up(y[0])
 
     def log_prob(self, y: Array, given: Given) -> Array:
-        """One look-up, in a table with further rows for a missing value and for one that cannot occur."""
-        (states, alphabet), symbols = self.probs.shape, y[:, 0]
+        if type(self).log_density is not Categorical.log_density:
+            return super().log_prob(y, given)
+        return self._look_up(y[:, 0])
+
+    def _look_up(self, symbols: Array) -> Array:
+        """The table has further rows for a missing value and for one that cannot occur, which saves two passes."""
+        states, alphabet = self.probs.shape
         table = jnp.vstack([safe_log(self.probs).T, np.full((2, states), [[0], [np.nan]], self.probs.dtype)])
-        rows = jnp.where(self.supports(symbols), symbols, alphabet + ~jnp.isnan(symbols)).astype(jnp.int32)
-        return once(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        rows = jnp.where(self.supports(symbols), symbols, jnp.where(jnp.isnan(symbols), alphabet, alphabet + 1))
+        return once(table).at[rows.astype(jnp.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
         symbols = jnp.where(jnp.isnan(y[:, 0]), -1, y[:, 0]).astype(jnp.int32)

@@ -111,6 +111,7 @@ def _on_ragged_steps(by_residuals: Any, is_ragged: Array, normal: Normal, *weigh
     order, y = jnp.argsort(~is_ragged), jnp.where(is_ragged[:, None], normal.y, jnp.nan)
     y, x, *weights = jax.tree.map(lambda rows: rows[order], (y, normal.x, *weights))
     found = by_residuals(True, normal._replace(y=y, x=x), *weights)
+    # Moments are sums, but densities must go back to their steps.
     return found if weights else jnp.zeros_like(found).at[order].set(found, unique_indices=True)
 
 

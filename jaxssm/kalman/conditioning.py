@@ -13,14 +13,18 @@ from jaxssm.kalman.stationary import gramian
 from jaxssm.kalman.system import System, WidePart
 
 
-def needs_care(system: System) -> Array:
+def needs_care(may_be_parallel: bool, system: System) -> Array:
     """Whether the prior is far wider than the posterior, or some noise far smaller than its signal.
 
-    A channel with no noise at all is harmless, as long as the state's noise keeps it from being known beforehand.
+    A channel may have no noise at all, as long as the state's noise keeps it from being known beforehand.
     """
     is_exact = _channel_variances(system) == 0
     is_noisy = _own_noise(system) > float(jnp.finfo(system.y.dtype).eps) ** 0.4 * _step_signal(system)
-    is_sound = lax.cond(anywhere(is_exact), _stays_uncertain, lambda _: True, system)
+
+    def takes_exact_channels() -> Array:
+        return _stays_uncertain(system) & (_forgets_a_known_state(system) if may_be_parallel else True)
+
+    is_sound = lax.cond(anywhere(is_exact), takes_exact_channels, lambda: True)
     return has_wide_prior(system, len(system.y)) | ~jnp.all(is_noisy | (is_exact & is_sound))
 
 
@@ -55,10 +59,29 @@ def _stays_uncertain(system: System) -> Array:
         return jnp.all(jnp.concatenate([_step_signal(system), _signal(emission[:1], system.initial_cov[None])]) > 0)
     if channels > 2 * states or max(map(len, (emission, noise, system.transition_cov))) > 1:
         return jnp.zeros((), bool)  # not worth a large factorisation, or one for each step
-    covs = jnp.stack([system.initial_cov, system.transition_cov[0]])
-    total = dot(dot(emission, covs), emission.mT) + (jnp.diag(noise[0]) if system.has_diagonal_noise else noise)
+    total = _innovation_cov(system, jnp.stack([system.initial_cov, system.transition_cov[0]]))
     share = float(jnp.finfo(total.dtype).eps) ** 0.2
     return jnp.all(stacked_ldl(total)[1] > share * jnp.diagonal(total, axis1=1, axis2=2))
+
+
+def _forgets_a_known_state(system: System) -> Array:
+    """Whether a filter that starts from one is stable, as those of the chunks that run parallel in time must be.
+
+    Exact channels can keep the state known for good. Then a moving average that is not invertible amplifies rounding.
+    """
+    fields = system.transition, system.transition_cov, system.emission, system.emission_cov
+    if max(map(len, fields)) > 1:
+        return jnp.zeros((), bool)
+    transition, noise, emission, _ = (field[0] for field in fields)
+    gain = jnp.linalg.solve(_innovation_cov(system, noise), dot(emission, noise)).T
+    closed_loop = transition - dot(transition, dot(gain, emission))
+    power = lax.fori_loop(0, len(system.y).bit_length(), lambda _, power: dot(power, power), closed_loop)
+    return jnp.abs(jnp.trace(power)) <= 2 * len(power)
+
+
+def _innovation_cov(system: System, cov: Array) -> Array:
+    emission, noise = system.emission[0], system.emission_cov[0]
+    return dot(dot(emission, cov), emission.T) + (jnp.diag(noise) if system.has_diagonal_noise else noise)
 
 
 def has_wide_prior(system: System, steps: int) -> Array:

@@ -7,6 +7,7 @@ import chex
 import jax.numpy as jnp
 from jax import Array
 
+from jaxssm.core import parallel
 from jaxssm.core.derivatives import differentiate_as, with_score
 from jaxssm.core.lanes import batch_size, vectorize
 from jaxssm.core.loops import before
@@ -58,6 +59,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
     may_be_flat, collapse = system.may_be_flat, information.applies(system) and not wanted & filtering.OF_CHANNELS
     requested, assumed = assumed, assumed._replace(careful=True) if may_be_flat else assumed
     leap, resumes = leaps.length(assumed.parallel, wanted, system), system.has_regressors and wanted > {"final"}
+    needs_care = partial(conditioning.needs_care, parallel.is_allowed(assumed.parallel))
 
     def kernel(plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
         system = conditioning.split_prior(system) if plan.careful else system
@@ -79,13 +81,13 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         if not (collapse and shortcuts):
             careful, fast = partial(careful, wanted), partial(fast, wanted)
             if shortcuts and leap:
-                hopeful = partial(choose, Route(careful=False), conditioning.needs_care, careful, fast)
+                hopeful = partial(choose, Route(careful=False), needs_care, careful, fast)
                 return retry(assumed, careful, hopeful, system)
-            return choose(assumed, conditioning.needs_care, careful, fast, system)
+            return choose(assumed, needs_care, careful, fast, system)
         blocked = partial(information.is_blocked, wanted)
         return choose(
             assumed,
-            lambda system: conditioning.needs_care(system) | blocked(system),
+            lambda system: needs_care(system) | blocked(system),
             partial(
                 choose, Route(), blocked, partial(careful, wanted), partial(information.run_collapsed, careful, wanted)
             ),

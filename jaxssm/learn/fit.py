@@ -63,7 +63,7 @@ def fit(
             those.
         max_iter: The most iterations.
         tol: The gain, in nats, that may be estimated to remain. With 0 the fit never counts as converged.
-        restarts: Further starts, which run as one batch with the given one. The best result is returned.
+        restarts: Further starts, which run together with the given one. The best result is returned.
         key: A seed or JAX random key, for restarts and mini-batches.
         batch_size: Sequences in each mini-batch, for an optax optimiser or for "em", which then is stochastic.
         mesh: Devices to spread the sequences over. If it spans processes, each passes its own sequences.
