@@ -23,6 +23,7 @@ def intervention(step, steps=STEPS):
     return y, inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [31, 95, 96, STEPS - 1])
 def test_filter_and_innovations_agree_with_statsmodels(step):
     y, inputs = intervention(step)
@@ -42,6 +43,7 @@ def test_filter_and_innovations_agree_with_statsmodels(step):
     close(innovations.gain[later], np.where(np.isnan(y)[:, None, None], 0, gain)[later])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [31, 500, 1008])
 def test_the_smoother_agrees_with_statsmodels(step):
     y, inputs = intervention(step, 1009)

@@ -246,6 +246,7 @@ def test_parallel_in_time_on_a_long_series(stay):
     matches_oracle(chain, 0.1 * rng.normal(size=(2053, 2)), 1e-8, parallel=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "gaps"), [(20, True), (50, False), (50, True)])
 def test_many_channels_on_a_prime_number_of_steps(channels, gaps):
     rng = np.random.default_rng(9)
@@ -286,6 +287,7 @@ def sparse_chain(rng, states):
     return rng.dirichlet(np.ones(states)), transition
 
 
+@pytest.mark.slow
 def test_few_moves_among_many_states(count_compilations):
     for seed in range(8):
         rng = np.random.default_rng(seed)

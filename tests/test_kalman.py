@@ -80,7 +80,8 @@ def test_hard_case(case, dtype):
     matches_oracle(LDS(**BASE | changes), y.astype(dtype), expected, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("diagonal", [True, slow(False)])
+@pytest.mark.slow
+@pytest.mark.parametrize("diagonal", [True, False])
 def test_a_vector_autoregression_with_channels_that_have_no_noise(diagonal):
     """On the fast kernel, and with shocks that are too nearly the same for it."""
     rng = np.random.default_rng(0)
@@ -112,6 +113,7 @@ def test_far_from_the_origin_with_x64_off():
     assert result.log_likelihood == pytest.approx(-4.5036, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("diagonal", [True, False])
 def test_many_precise_sensors(dtype, diagonal):
     rng = np.random.default_rng(0)
@@ -290,6 +292,7 @@ def test_batches_match_single_sequences(start):
         assert not filtered.mean[row, length:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequences", [3, pytest.param(301, marks=pytest.mark.slow)])
 def test_a_batch_without_gaps_holds_its_covariances_once(sequences):
     rng = np.random.default_rng(7)
@@ -467,6 +470,7 @@ def test_a_smoother_that_finds_its_segments_again(steps, width):
         close(getattr(found, name)[10:], getattr(expected, name)[10:])
 
 
+@pytest.mark.slow
 def test_parallel_in_time_when_the_past_is_never_forgotten():
     fields = BASE | {"transition": np.eye(2), "transition_cov": np.diag([0.1, 0]), "emission": np.eye(2)}
     fields["emission_cov"] = 10 * np.eye(2)

@@ -47,6 +47,7 @@ def never_falls(history, dtype=np.float64):
     assert np.isfinite(history).all() and np.diff(history).min() > -30 * np.finfo(dtype).eps * np.abs(history).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e3, 1e6])
 def test_nile_optimum_in_any_units_without_a_start(scale):
     gappy = NILE.copy()
@@ -101,6 +102,7 @@ def test_a_tiny_probability_that_ought_to_grow_is_not_taken_for_a_maximum(tiny):
     assert result.converged and result.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_states_that_start_almost_alike_are_parted():
     y = np.repeat([0, 1] * 5, 30)
     y[::7] = 1 - y[::7]
@@ -149,6 +151,7 @@ def test_units_and_origin_of_an_lds():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_empty_state(method):
     with pytest.warns(FitWarning, match="state 2 is empty"):

@@ -45,6 +45,7 @@ def test_chunks_are_right_or_say_that_they_failed(decay, reverse, x64):
         close(relaxation.as_series(totals, len(xs)), jax.lax.scan(step, 0.0, xs, reverse=reverse)[1], 1e-15)
 
 
+@pytest.mark.slow
 def test_kalman_in_chunks(no_fallback):
     rng = np.random.default_rng(1)
     smooths_as_the_oracle(random_fields(rng, 3, 2), with_gaps(rng, rng.normal(size=(STEPS, 2))))
@@ -63,6 +64,7 @@ def test_kalman_filter_and_gradient_in_chunks(no_fallback, x64):
     trees_close(found.state.belief, expected.state.belief)
 
 
+@pytest.mark.slow
 def test_a_kalman_filter_that_forgets_too_slowly_for_chunks():
     rng = np.random.default_rng(3)
     fields = random_fields(rng, 1, 1) | {"transition": np.eye(1), "transition_offset": np.zeros(1)}

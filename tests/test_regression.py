@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import TOLERANCE, close, slow, with_gaps
+from helpers import TOLERANCE, close, with_gaps
 from scipy import stats
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
@@ -30,7 +30,8 @@ def test_online_regression_in_any_units(unit, first):
     close(online(model, y, inputs * [unit, 1]).mean * [unit, 1], np.linalg.lstsq(inputs, y)[0])
 
 
-@pytest.mark.parametrize("steps", [12, slow(1100)], ids=["at once", "in segments"])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [12, 1100], ids=["at once", "in segments"])
 def test_regression_after_a_first_row_at_the_limit_of_the_precision(dtype, steps):
     """No later row may be skipped: a coefficient is either right or still diffuse."""
     model, determined = Regression(2) + Noise(1.0), 0
@@ -54,6 +55,7 @@ def test_regression_after_a_first_row_at_the_limit_of_the_precision(dtype, steps
     assert determined >= 45
 
 
+@pytest.mark.slow
 def test_regression_on_a_ramp_that_rises_out_of_rounding_errors():
     steps, model = 1100, Regression(2) + Noise(1.0)
     y = np.random.default_rng(0).normal(3, size=steps)
@@ -113,6 +115,7 @@ def test_two_levels_stay_undetermined_on_a_long_float32_series():
     close(model.log_likelihood(np.float32(y)), model.log_likelihood(y), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [0, 12])
 def test_the_inputs_of_a_missing_value_may_be_placeholders(place):
     rng, model = np.random.default_rng(0), Regression(2) + Noise(1.0)
@@ -141,7 +144,8 @@ def seasonal_peer(y, inputs):
     return UnobservedComponents(y, "llevel", seasonal=12, exog=inputs, **options)
 
 
-@pytest.mark.parametrize(("steps", "gaps"), [(45, 0.1), slow(403, 0.1), slow(1500, 0)], ids=["short", "gaps", "steady"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "gaps"), [(45, 0.1), (403, 0.1), (1500, 0)], ids=["short", "gaps", "steady"])
 def test_the_likelihood_and_its_gradient_with_regressors_as_data(x64, steps, gaps):
     rng, variances = np.random.default_rng(0), np.array([0.5, 0.3, 0.2])
     inputs = np.c_[rng.normal(size=steps), np.arange(steps) > steps // 2]
