@@ -25,13 +25,13 @@ def chunk_length(requested: bool | None, steps: int, work_per_step: int) -> int 
 
     Longer chunks need more launches and fewer joins. This length makes the two cost about the same.
     """
-    suits = not on_cpu() and steps >= SHORTEST and work_per_step < SATURATION
+    suits = steps >= SHORTEST and work_per_step < SATURATION
     length = max(1 << round(math.log2(steps * work_per_step / LAUNCH + 1) / 2), SHORTEST_CHUNK)
-    return length if (suits if requested is None else requested) and steps > length else None
+    return length if is_allowed(requested) and (requested or suits) and steps > length else None
 
 
 def is_allowed(requested: bool | None) -> bool:
-    """Whether `chunk_length` chooses the parallel form for any shape."""
+    """Whether the parallel form is chosen for any shape."""
     return not on_cpu() if requested is None else requested
 
 

@@ -1,7 +1,7 @@
 """The log-density and E-step of y_t ~ N(W_k x_t, Σ_k) with gaps, which all the Gaussian families share.
 
 In general the residuals are formed state by state. When the mean is constant, expanding the square turns all the work
-into matrix products. That is several times faster, and is used while its cancellation is harmless.
+into matrix products. That is used where it is faster, and while its cancellation is harmless.
 """
 
 from collections.abc import Callable
@@ -54,9 +54,9 @@ def log_prob(normal: Normal) -> Array:
     if _is_direct(normal):
         return differentiate_as(general, _direct_log_prob, tuned_value=True)(normal)
     # Forming the products of all pairs of channels pays only for few channels and many states.
-    if normal.x is None and (normal.diagonal or (channels <= EXPANDED_CHANNELS and states > 2 * channels)):
+    if _can_expand(normal) and (normal.diagonal or states > 2 * channels):
         return general(normal)
-    by_residuals = partial(_dispatch, route().gaps, None, _residual_log_prob)
+    by_residuals = partial(_around_gaps, route().gaps, _residual_log_prob)
     on_rows = rowwise(lambda parameters, rows: by_residuals(Normal(*parameters, *rows)))
     return differentiate_as(general, lambda normal: on_rows(normal[:2], normal[2:]))(normal)
 
@@ -86,24 +86,34 @@ def moments(normal: Normal, weights: Array) -> tuple[Array, Array, Array, Array]
 
 
 def _dispatch(gaps: bool | None, expanded: Any, by_residuals: Any, normal: Normal, *args: Array) -> Any:
-    channels = normal.y.shape[1]
-    # Whole steps can be missing on every path. Only gaps within a step of correlated channels need a factor each.
+    general = partial(_around_gaps, gaps, by_residuals)
+    if not _can_expand(normal):
+        return general(normal, *args)
+    risky = anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
+    if (is_ragged := _ragged_steps(gaps, normal)) is not None:
+        risky |= anywhere(is_ragged)
+    return lax.cond(risky, general, partial(expanded, gaps), normal, *args)
+
+
+def _can_expand(normal: Normal) -> bool:
+    return normal.x is None and (normal.diagonal or normal.y.shape[1] <= EXPANDED_CHANNELS)
+
+
+def _ragged_steps(gaps: bool | None, normal: Normal) -> Array | None:
+    """Those with gaps among correlated channels, which need a factor each. Whole steps can be missing on every path."""
+    if normal.diagonal or normal.y.shape[1] == 1 or gaps is False:
+        return None
     seen = ~jnp.isnan(normal.y)
-    whole_steps = normal.diagonal or channels == 1 or gaps is False
-    is_ragged = reduce_axis(jnp.logical_or, seen != seen[:, :1], 1)
-    ragged = False if whole_steps else anywhere(is_ragged)
+    return reduce_axis(jnp.logical_or, seen != seen[:, :1], 1)
 
-    def general(normal: Normal, *args: Array) -> Any:
-        if whole_steps:
-            return by_residuals(False, normal, *args)
-        rest = by_residuals(False, normal._replace(y=jnp.where(is_ragged[:, None], jnp.nan, normal.y)), *args)
-        own = partial(_on_ragged_steps, by_residuals, is_ragged, normal, *args)
-        return lax.cond(ragged, lambda: jax.tree.map(jnp.add, rest, own()), lambda: rest)
 
-    if expanded is None or normal.x is not None or (not normal.diagonal and channels > EXPANDED_CHANNELS):
-        return jax.checkpoint(general)(normal, *args)
-    risky = ragged | anywhere(_cancellation(lax.stop_gradient(normal)) > jnp.finfo(normal.y.dtype).eps ** -0.36)
-    return lax.cond(risky, jax.checkpoint(general), partial(expanded, gaps), normal, *args)
+@partial(jax.checkpoint, static_argnums=(0, 1))
+def _around_gaps(gaps: bool | None, by_residuals: Any, normal: Normal, *args: Array) -> Any:
+    if (is_ragged := _ragged_steps(gaps, normal)) is None:
+        return by_residuals(False, normal, *args)
+    rest = by_residuals(False, normal._replace(y=jnp.where(is_ragged[:, None], jnp.nan, normal.y)), *args)
+    own = partial(_on_ragged_steps, by_residuals, is_ragged, normal, *args)
+    return lax.cond(anywhere(is_ragged), lambda: jax.tree.map(jnp.add, rest, own()), lambda: rest)
 
 
 def _on_ragged_steps(by_residuals: Any, is_ragged: Array, normal: Normal, *weights: Array) -> Any:
