@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxssm.core.arrays import first_true, namespace
+from jaxssm.core.hints import count_true, once
 from jaxssm.core.linalg import dot, psd_factor, root, stacked_ldl
 
 BELOW_FLOOR = 0.999  # coordinates stop just under the floor, so that a value which EM left on it can still move
@@ -32,7 +33,7 @@ class Real:
 
     def holds(self, value: Array) -> Array:
         """The test for traced values."""
-        return jnp.all(self.allows(value))
+        return count_true(~self.allows(once(value.ravel()).reshape(value.shape)).ravel()) == 0
 
     def check(self, name: str, value: np.ndarray) -> None:
         """The test for concrete values."""

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
 from jaxssm.core.hints import count_true, move_axis, on_cpu
 from jaxssm.core.loops import each_row, join
-from jaxssm.core.routes import route
+from jaxssm.core.routes import anywhere, route
 
 
 def vectorize[Problem, Result](
@@ -122,6 +122,22 @@ def compact_vmap(function: Callable[..., Any], *args: Any) -> Any:
 
     result = jax.vmap(lambda *args: note(function(*args)))(*args)
     return jax.tree.map(lambda leaf, keep: leaf if keep else leaf[:1], result, *varies)
+
+
+@custom_vmap
+def common_value(value: Array, others: Any) -> tuple[Array, Array]:
+    """The first problem's value, which `vmap` then shares, and whether that may stand for each problem's.
+
+    The answer is a constant False unless the value is mapped and the `others` are not, so its branch is not compiled.
+    """
+    return value, jnp.zeros((), bool)
+
+
+@common_value.def_vmap
+def _(size: int, mapped: list[Any], value: Array, others: Any) -> tuple[Any, Any]:
+    if not mapped[0] or any(jax.tree.leaves(mapped[1])):
+        return (value, jnp.zeros((), bool)), (mapped[0], False)
+    return (value[0], ~anywhere(value != value[0])), (False, False)
 
 
 def lane_shape(arrays: Any, rank: int) -> tuple[int, ...]:

@@ -84,7 +84,9 @@ def window(field: Any, rank: int, first: Any, steps: int) -> jax.Array:
     if not len(field):
         return jnp.zeros((1, *field.shape[1:]), field.dtype)
     if isinstance(first, int) and first == 0:
-        return jnp.pad(field[:steps], [(0, max(steps - len(field), 0))] + [(0, 0)] * rank, mode="edge")
+        rows = field[:steps].reshape(min(steps, len(field)), -1)  # a copy of short rows would be scalar code
+        filler = jnp.broadcast_to(jax.lax.stop_gradient(rows[-1]), (steps - len(rows), rows.shape[1]))
+        return jnp.concatenate([rows, filler]).reshape(steps, *field.shape[1:])
     return jnp.take(field, first + jnp.arange(steps), 0, mode="clip")
 
 

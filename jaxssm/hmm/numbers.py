@@ -3,6 +3,7 @@
 Both have the same operations, so each recursion is written once.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -126,6 +127,7 @@ class Logarithmic(_Number):
     def __truediv__(self, other: Logarithmic) -> Logarithmic:
         return Logarithmic(self.magnitude - other.magnitude, self.unit / jnp.where(other.unit == 0, 1, other.unit))
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # or a derivative would keep K² terms for each step
     def __matmul__(self, matrix: Logarithmic) -> Logarithmic:
         return (self[:, None] * matrix).sum(0)[0]
 

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any
 
 import chex
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxssm.core import parallel
 from jaxssm.core.derivatives import differentiate_as, with_score
-from jaxssm.core.lanes import batch_size, vectorize
+from jaxssm.core.lanes import batch_size, common_value, vectorize
 from jaxssm.core.loops import before
 from jaxssm.core.routes import Route, choose, retry, route
 from jaxssm.kalman import chunks, conditioning, evidence, filtering, inference, information, leaps
@@ -65,7 +66,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         system = conditioning.split_prior(system) if plan.careful else system
         system = system._replace(wide=evidence.resumable(system.wide)) if resumes else system
         if not plan.shortcuts:
-            return inference.infer(plan, wanted, system)
+            return _differentiable(assumed, plan, wanted, system)
         plan = plan._replace(rare=plan.careful and not assumed.careful)
         often_equal = ("seen", "length", "emission", *["initial_cov"] * system.has_regressors)
         often_equal = often_equal if assumed.gaps is None and not plan.rare else ()
@@ -96,6 +97,20 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         )
 
     return differentiate_as(partial(routed, False), partial(routed, True))(system)
+
+
+def _differentiable(assumed: Route, plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
+    """The kernel without shortcuts, except that a batch with no gaps still shares its covariances."""
+    kernel = partial(inference.infer, plan, wanted)
+    if assumed.careful is not None:
+        return kernel(system)
+    # Reverse mode would otherwise fill, with zeros, all that the branches not taken keep for their way back.
+    kernel = jax.checkpoint(kernel, prevent_cse=False)
+    if plan.careful or assumed.gaps is not None:
+        return kernel(system)
+    others = system._replace(seen=None).covariance_inputs
+    seen, is_shared = common_value(system.seen, lax.stop_gradient(others))
+    return lax.cond(is_shared, lambda: kernel(system._replace(seen=seen)), lambda: kernel(system))
 
 
 def _through_time(
