@@ -12,6 +12,8 @@ from jax.extend.core import get_opaque_trace_state
 with jax.core.eval_context():
     _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
 
+ALIGNMENT = 64
+ALIGNED_BYTES = 2**17  # from which aligning an array costs less than copying it
 _PLAIN = {np.dtype(code): np.dtype("f" if code == "f" else "d") for code in "fd?" + np.typecodes["AllInteger"]}
 
 
@@ -40,6 +42,15 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 def to_numpy(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[()], tree)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that XLA reads where it lies. It would copy a usual one, into pages that cost more than the copying."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < ALIGNED_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def has_nan(array: Any) -> bool:

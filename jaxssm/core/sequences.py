@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxssm.core.arrays import first_true, is_traced
+from jaxssm.core.arrays import aligned_empty, first_true, is_traced
 from jaxssm.core.data import Data, Interface
 
 PADDING_ALLOWED = 1.5  # padded steps for each real one
@@ -126,7 +126,7 @@ def _stack(y: Any, inputs: Any, members: Any, pad: bool, multiple: int, one_of_m
         rows += [rows[0][:1]] * (count - len(rows))
         if is_traced(rows):
             return jnp.stack([jnp.pad(row, ((0, steps - len(row)), (0, 0)), mode="edge") for row in rows])
-        padded = np.empty((count, steps, rows[0].shape[1]), np.result_type(*{row.dtype for row in rows}))
+        padded = aligned_empty((count, steps, rows[0].shape[1]), np.result_type(*{row.dtype for row in rows}))
         for target, row in zip(padded, map(np.asarray, rows), strict=True):
             target[: len(row)], target[len(row) :] = row, row[-1]
         return padded

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core import relaxation
+from jaxssm.core.hints import once
 from jaxssm.hmm import forward_backward, paths
 from jaxssm.hmm.chain import Chain, Plan
 from jaxssm.hmm.forward_backward import Inference
@@ -44,6 +45,8 @@ def _attempt(kernel: Callable[[Plan, Chain], Any], join: Callable[[Any], Any], p
     chunk = relaxation.chunk_length(plan.parallel, steps)
     if not chunk or chain.lanes or len(chain.transition) > 1 or len(chain.initial) > MOST_STATES:
         return kernel(plan, chain)
+
+    chain = chain._replace(log_emission=once(chain.log_emission))  # or each branch would get a copy computed for it
 
     def as_batch() -> tuple[Array, Any]:
         transition, log_emission = relaxation.as_chunks((chain.transition, chain.log_emission), chunk)
