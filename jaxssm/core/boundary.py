@@ -19,7 +19,7 @@ from jaxssm.core.lanes import compact_vmap
 from jaxssm.core.protocol import Fittable
 from jaxssm.core.results import Result
 from jaxssm.core.routes import Route, assume
-from jaxssm.core.sequences import Bucket, Sequence, make_buckets, refill_padding
+from jaxssm.core.sequences import Bucket, Sequence, make_buckets
 
 REMEMBERED_ENTRIES = 2**16  # models up to this size are checked once and then recognised by their contents
 
@@ -203,7 +203,7 @@ def _compile(
         model = checks.poison(model, unchecked)
 
         def one(sequence: Sequence, *extras: Any) -> Any:
-            return method(model, refill_padding(cast(sequence, precision.dtype)), *extras, **dict(options))
+            return method(model, cast(sequence, precision.dtype), *extras, **dict(options))
 
         if single:
             return one(*_take((batch, *extras), 0))

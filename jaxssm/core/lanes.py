@@ -48,17 +48,18 @@ def blockwise_scalar[Problem](
     )
 
 
-def rowwise(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
+def rowwise[Result](function: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
     """function(parameters, rows), which treats each row alone. Under `vmap` the sequences' rows run as one series."""
     merging = custom_vmap(function)
 
     @merging.def_vmap
-    def _(size: int, mapped: list[Any], parameters: Any, rows: Any) -> tuple[Array, bool]:
+    def _(size: int, mapped: list[Any], parameters: Any, rows: Any) -> tuple[Any, Any]:
         if any(jax.tree.leaves(mapped[0])) or not all(jax.tree.leaves(mapped[1])):
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            return jax.vmap(function, axes, axis_size=size)(parameters, rows), True
-        result = merging(parameters, join(rows))
-        return result.reshape(size, -1, *result.shape[1:]), True
+            result = jax.vmap(function, axes, axis_size=size)(parameters, rows)
+        else:
+            result = jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), merging(parameters, join(rows)))
+        return result, jax.tree.map(lambda _: True, result)
 
     return merging
 

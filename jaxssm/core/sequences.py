@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxssm.core.arrays import aligned_empty, first_true, is_traced
+from jaxssm.core.arrays import aligned_empty, first_true, is_traced, namespace
 from jaxssm.core.data import Data, Interface
 
 PADDING_ALLOWED = 1.5  # padded steps for each real one
@@ -60,7 +60,8 @@ def make_buckets(data: Data, needs: Interface, *, pad: bool = True, multiple: in
     elif regroup and lengths is None and ((data.single and pad) or len(y) % multiple):
         buckets = [(_stack(y, inputs, range(len(y)), pad, multiple, False), range(len(y)))]
     else:
-        buckets = [(Sequence(y, inputs, lengths), range(len(y)))]
+        batch, members = Sequence(y, inputs, lengths), range(len(y))
+        return [Bucket(_refilled(batch), members, _check(batch, members, data.single, needs))]
     return [Bucket(batch, members, _check(batch, members, data.single, needs)) for batch, members in buckets]
 
 
@@ -90,12 +91,13 @@ def window(field: Any, rank: int, first: Any, steps: int) -> jax.Array:
     return jnp.take(field, first + jnp.arange(steps), 0, mode="clip")
 
 
-def refill_padding(sequence: Sequence) -> Sequence:
+def _refilled(batch: Sequence) -> Sequence:
     """Overwrite whatever the caller left in the padding."""
-    if sequence.length is None:
-        return sequence
-    y, inputs = jax.tree.map(lambda rows: jnp.where(sequence.active[:, None], rows, rows[0]), sequence[:2])
-    return Sequence(y, inputs, sequence.length)
+    if batch.length is None:
+        return batch
+    active = (batch.length[:, None] > np.arange(batch.y.shape[1], dtype=np.int32))[..., None]
+    y, inputs = jax.tree.map(lambda rows: namespace((rows, active)).where(active, rows, rows[:, :1]), batch[:2])
+    return Sequence(y, inputs, batch.length)
 
 
 def _group(lengths: np.ndarray, pad: bool) -> list[np.ndarray]:

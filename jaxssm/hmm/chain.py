@@ -14,6 +14,7 @@ from jaxssm.core.parallel import chunk_length
 from jaxssm.hmm.band import Band
 
 SEGMENT_ENTRIES = 2**13
+FEWEST_LANES = 12
 BEST_PATH_LANE_STATES = 36
 WIDE_BLOCK_ENTRIES = 2**13  # in each sequence; a larger block would need fresh pages of memory for every call
 
@@ -104,7 +105,7 @@ def block_width(shape: tuple[int, ...], batch: Any, light: bool = False) -> int:
     Too few to fill the vector units are quicker one after another.
     """
     steps, states = shape
-    if batch_size(batch) < (4 if states <= 4 else 12):
+    if batch_size(batch) < (4 if states <= 4 else FEWEST_LANES):
         return 1
     fits = steps * states <= WIDE_BLOCK_ENTRIES * (4 if light else 1)
     return 64 if states <= 6 else 32 if states <= 32 or fits else 16

@@ -5,13 +5,15 @@ pseudo-observations with unit noise that say the same about the state, and the o
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxssm.core.hints import on_cpu
+from jaxssm.core.lanes import blockwise, rowwise
 from jaxssm.core.linalg import LOG_2PI, apply, dot, einsum, reciprocal, root, stacked_ldl
 from jaxssm.core.loops import before, fold, join, piece_length, split
 from jaxssm.core.routes import anywhere
@@ -19,6 +21,7 @@ from jaxssm.kalman.conditioning import has_noise_above
 from jaxssm.kalman.system import System
 
 EMISSION_SCORES = frozenset({"emission", "emission_cov", "y"})
+PIECE_ENTRIES = 2**15  # of the data, so that its passes stay in cache
 
 
 def applies(system: System) -> bool:
@@ -38,31 +41,68 @@ def is_blocked(wanted: frozenset[str], system: System) -> Array:
     return blocked | (jnp.any(jnp.triu(system.emission_cov[0], 1) != 0) & _has_gaps(system))
 
 
+class Whitener(NamedTuple):
+    """For Σ = L Lᵀ."""
+
+    inverse: Array  # L⁻¹, or its diagonal
+    log_variances: Array  # of L's squared diagonal
+
+    @classmethod
+    def of(cls, noise: Array) -> Whitener:
+        if noise.ndim == 1:
+            return cls(lax.rsqrt(noise), jnp.log(noise))
+        lower = jnp.linalg.cholesky(noise)
+        inverse = solve_triangular(lower, jnp.eye(len(noise), dtype=noise.dtype), lower=True)
+        return cls(inverse, 2 * jnp.log(jnp.diagonal(lower)))
+
+    def __call__(self, rows: Array, back: bool = False) -> Array:
+        """The rows times L⁻ᵀ, or going `back` times L⁻¹."""
+        return rows * self.inverse if self.inverse.ndim == 1 else dot(rows, self.inverse if back else self.inverse.T)
+
+
 def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str], system: System) -> dict[str, Any]:
     """The results of `kernel(wanted, system)`, from the collapsed system."""
-    active = before(system.length, len(system.y))
-    seen, y = system.observed
-    whiten, log_variances = _whitener(system)
-    seen, design, y = seen.astype(y.dtype), whiten(system.emission[0].T).T, whiten(y)
-
+    whiten = Whitener.of(system.emission_cov[0])
+    design = whiten(system.emission[0].T).T
     # In an orthonormal basis only the gaps, and not the channels' units, can make Cᵀ Σ⁻¹ C ill-conditioned.
     basis, coordinates = jnp.linalg.qr(design)
-    factor, inverse = _factor_information(basis, system)
-    pseudo = apply(inverse, dot(seen * y, basis))
-    unexplained = seen * (y - dot(apply(inverse.mT, pseudo), basis.T))
-    size = basis.shape[1]
-    rest = -0.5 * ((unexplained**2).sum(1) + dot(seen, log_variances + LOG_2PI) - active * size * LOG_2PI)
 
-    ones = jnp.ones((1, size), y.dtype)
-    collapsed = system._replace(emission=dot(factor, coordinates), emission_cov=ones, y=pseudo, seen=ones > 0)
+    def collapse(gaps: bool) -> tuple[Array, Array, Array]:
+        factor, pseudo, rest = rowwise(partial(_collapse, gaps))((whiten, basis), system.y)
+        size = len(coordinates)
+        emission = dot(factor, coordinates) if gaps else jnp.broadcast_to(coordinates, (len(system.seen), size, size))
+        return emission, pseudo, jnp.where(before(system.length, len(rest)), rest, 0)
+
+    emission, pseudo, rest = _by_gaps(system, partial(collapse, True), partial(collapse, False))
+    ones = jnp.ones((1, len(coordinates)), pseudo.dtype)
+    collapsed = system._replace(emission=emission, emission_cov=ones, y=pseudo, seen=ones > 0)
     scores = wanted & EMISSION_SCORES
     found = kernel(wanted - scores | ({"smoothed"} if scores else set()), collapsed)
     found["log_likelihood"] += rest.sum()
     if "log_normalizers" in wanted:
         found["log_normalizers"] += rest
     if scores:
-        found |= _emission_scores(system, whiten, design, y, seen, *found["smoothed"][:2])
+        width = max(PIECE_ENTRIES // system.y.size, 1)
+        problem = system, whiten, design, *found["smoothed"][:2]
+        found |= blockwise(lambda problem: _emission_scores(scores, *problem), lambda _: width)(problem)
     return {name: found[name] for name in wanted | {"log_likelihood"}}
+
+
+def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[Array | None, Array, Array]:
+    """For each step: its factor if there are gaps, its pseudo-observations, and the log-density that those leave out."""
+    whiten, basis = channels
+
+    def piece(_: None, y: Array) -> tuple[None, Any]:
+        seen = ~jnp.isnan(y) if gaps else jnp.ones((1, len(basis)), bool)
+        y = whiten(jnp.where(seen, y, 0))
+        factor, inverse = _factor_information(basis, seen) if gaps else (None, None)
+        pseudo = apply(inverse, dot(y, basis)) if gaps else dot(y, basis)
+        unexplained = jnp.where(seen, y - dot(apply(inverse.mT, pseudo) if gaps else pseudo, basis.T), 0)
+        terms = unexplained**2 + jnp.where(seen, whiten.log_variances + LOG_2PI, 0)
+        return None, (factor, pseudo, -0.5 * (terms.sum(1) - basis.shape[1] * LOG_2PI))
+
+    longest = max(PIECE_ENTRIES // max(len(basis), 4 * gaps * basis.shape[1] ** 2), 16) if on_cpu() else len(y)
+    return join(fold(piece, None, split(y, piece_length(len(y), longest)), unroll=1)[1], len(y))
 
 
 def _has_gaps(system: System) -> Array:
@@ -74,38 +114,20 @@ def _by_gaps[Result](system: System, with_gaps: Callable[[], Result], without: C
     return without() if is_known_whole else lax.cond(anywhere(_has_gaps(system)), with_gaps, without)
 
 
-def _whitener(system: System) -> tuple[Callable[..., Array], Array]:
-    """A function that multiplies rows by L⁻ᵀ (or by L⁻¹), where Σ = L Lᵀ, and the logs of L's squared diagonal."""
-    noise = system.emission_cov[0]
-    if system.has_diagonal_noise:
-        return lambda rows, back=False: rows * lax.rsqrt(noise), jnp.log(noise)
-    lower = jnp.linalg.cholesky(noise)
-    inverse = solve_triangular(lower, jnp.eye(len(noise), dtype=noise.dtype), lower=True)
-    return lambda rows, back=False: dot(rows, inverse if back else inverse.T), 2 * jnp.log(jnp.diagonal(lower))
-
-
-def _factor_information(basis: Array, system: System) -> tuple[Array, Array]:
+def _factor_information(basis: Array, seen: Array) -> tuple[Array, Array]:
     """For each step, U with Uᵀ U = basisᵀ diag(seen) basis, and a generalised inverse of Uᵀ."""
-    size, steps = basis.shape[1], len(system.seen)
     squares = (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1)
-
-    def factor(_: None, seen: Array) -> tuple[None, tuple[Array, Array]]:
-        lower, pivots, inverse = stacked_ldl(dot(seen.astype(basis.dtype), squares).reshape(-1, size, size))
-        scale = root(pivots)[..., None]
-        return None, (scale * lower.mT, reciprocal(scale, scale != 0) * inverse)
-
-    def with_gaps() -> tuple[Array, Array]:
-        length = piece_length(steps, max(2**13 // size**2, 16)) if on_cpu() else steps
-        return join(fold(factor, None, split(system.seen, length), unroll=1)[1], steps)
-
-    eye = jnp.broadcast_to(jnp.eye(size, dtype=basis.dtype), (steps, size, size))
-    return _by_gaps(system, with_gaps, lambda: (eye, eye))
+    lower, pivots, inverse = stacked_ldl(dot(seen.astype(basis.dtype), squares).reshape(-1, *basis.shape[1:] * 2))
+    scale = root(pivots)[..., None]
+    return scale * lower.mT, reciprocal(scale, scale != 0) * inverse
 
 
 def _emission_scores(
-    system: System, whiten: Callable[..., Array], design: Array, y: Array, seen: Array, mean: Array, cov: Array
+    wanted: frozenset[str], system: System, whiten: Whitener, design: Array, mean: Array, cov: Array
 ) -> dict[str, Array]:
     """Fisher's identity: the expected gradient of log N(x | C z, Σ) under the smoothed states."""
+    seen, y = system.observed
+    seen, y = seen.astype(y.dtype), whiten(y)
     error = seen * (y - dot(mean, design.T))
 
     def spread(seen: Array, cov: Array) -> tuple[Array, Array]:
@@ -124,4 +146,5 @@ def _emission_scores(
     else:
         noise = whiten(whiten(dot(error.T, error) - jnp.diag(seen.sum(0)) + signal, back=True).T, back=True)
     emission = whiten((dot(error.T, mean) - shared_cov).T, back=True).T
-    return {"emission": emission[None], "emission_cov": 0.5 * noise[None], "y": -whiten(error, back=True)}
+    scores = {"emission": emission[None], "emission_cov": 0.5 * noise[None], "y": -whiten(error, back=True)}
+    return {name: scores[name] for name in wanted}

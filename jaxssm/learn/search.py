@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxssm.core.boundary import over_batch
 from jaxssm.core.loops import piece_length, split
 from jaxssm.core.protocol import Fittable
-from jaxssm.core.sequences import Sequence, refill_padding
+from jaxssm.core.sequences import Sequence
 from jaxssm.core.statistics import Freedom, Statistic
 from jaxssm.learn.priors import LogPrior
 
@@ -108,7 +108,7 @@ def add[Tree](first: Tree, second: Tree) -> Tree:
 
 def batch_total(function: Any, batch: Sequence, *extras: Any) -> Any:
     """The sum of function(sequence, *extras) over a batch."""
-    each = over_batch(lambda sequence, *rest: function(refill_padding(sequence), *rest), batch, *extras)
+    each = over_batch(function, batch, *extras)
     return jax.tree.map(
         lambda value: value.summed() if _is_statistic(value) else value.sum(0), each, is_leaf=_is_statistic
     )
