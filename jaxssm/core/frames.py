@@ -15,7 +15,7 @@ def values(data: Any, name: str) -> np.ndarray:
     """Floats, with NaN for missing entries. Categories that are not numbers give their codes."""
     if isinstance(data, pd.DataFrame):
         columns = [values(column, f"column {label!r} of {name}") for label, column in data.items()]
-        return np.stack(columns, 1) if columns else np.empty((len(data), 0))
+        return np.stack(columns).T if columns else np.empty((len(data), 0))
     series = pd.Series(data)
     if isinstance(series.dtype, pd.CategoricalDtype):
         numeric = pd.api.types.is_numeric_dtype(series.cat.categories)

@@ -97,8 +97,8 @@ def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[A
         y = whiten(jnp.where(seen, y, 0))
         factor, inverse = _factor_information(basis, seen) if gaps else (None, None)
         pseudo = apply(inverse, dot(y, basis)) if gaps else dot(y, basis)
-        unexplained = jnp.where(seen, y - dot(apply(inverse.mT, pseudo) if gaps else pseudo, basis.T), 0)
-        terms = unexplained**2 + jnp.where(seen, whiten.log_variances + LOG_2PI, 0)
+        explained = dot(apply(inverse.mT, pseudo) if gaps else pseudo, basis.T)
+        terms = jnp.where(seen, (y - explained) ** 2 + (whiten.log_variances + LOG_2PI), 0)
         return None, (factor, pseudo, -0.5 * (terms.sum(1) - basis.shape[1] * LOG_2PI))
 
     longest = max(PIECE_ENTRIES // max(len(basis), 4 * gaps * basis.shape[1] ** 2), 16) if on_cpu() else len(y)
