@@ -20,6 +20,8 @@ type Step = Callable[[Any, Any], tuple[Any, Any]]  # (carry, x) to (carry, y)
 # Loops that XLA does not compile as one kernel run much faster if all their buffers are below this many bytes.
 SMALL_BUFFER = 2**14
 UNROLLED_STEPS = 3
+PIECE_ENTRIES = 2**15  # of an array that stays in cache
+FRESH_ENTRIES = 2**22  # from which an array needs fresh pages of memory for every call
 
 _take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
@@ -132,6 +134,18 @@ def split(xs: Any, length: int) -> Any:
 def join(xs: Any, steps: int | None = None) -> Any:
     """Undo `split`."""
     return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])[:steps], xs)
+
+
+def in_pieces(function: Callable[[Any], Any], rows: Any, width: int, most_at_once: int = FRESH_ENTRIES) -> Any:
+    """The function's results for consecutive pieces of the rows, joined. The last piece may be padded, as in `split`.
+
+    The pieces keep its arrays, which have this width, in a CPU's cache.
+    """
+    steps = count_steps(rows)
+    if not on_cpu() or steps * width <= most_at_once:
+        return function(rows)
+    pieces = split(rows, piece_length(steps, max(PIECE_ENTRIES // width, 16)))
+    return join(fold(lambda _, piece: (None, function(piece)), None, pieces, unroll=1)[1], steps)
 
 
 def before(length: Array, steps: int) -> Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxssm.core.linalg import dot, reduce_axis
+from jaxssm.core.loops import in_pieces
 from jaxssm.core.statistics import Keep, Statistic, Sums, weighted_sum
 from jaxssm.emissions.base import Emission, Given
 
@@ -34,12 +35,20 @@ class ExponentialFamily(Emission):
     def log_prob(self, y: Array, given: Given) -> Array:
         impossible = jnp.finfo(y.dtype).min / 4  # stands in for −∞, which a zero in the product would turn to NaN
         natural = jnp.maximum(jnp.concatenate(self.natural(), 1), impossible)
-        total = dot(_observed(self.sufficient, y), natural.T)
-        base = reduce_axis(jnp.add, _observed(lambda y: [self.log_base(y)], y), 1)[:, None]
-        return jnp.where(total < impossible / 2, -jnp.inf, total) + base + self._outside_support(y)
+
+        def piece(y: Array) -> Array:
+            total = dot(_observed(self.sufficient, y), natural.T)
+            base = reduce_axis(jnp.add, _observed(lambda y: [self.log_base(y)], y), 1)[:, None]
+            return jnp.where(total < impossible / 2, -jnp.inf, total) + base + self._outside_support(y)
+
+        return in_pieces(piece, y, natural.shape[1])
 
     def statistics(self, y: Array, weights: Array, given: Given) -> list[Statistic]:
-        sums = dot(weights.T, _observed(self.sufficient, y))
+        def piece(rows: tuple[Array, Array, Array]) -> Array:
+            y, weights, is_real = rows
+            return dot(jnp.where(is_real, weights, 0).T, _observed(self.sufficient, y))[None]
+
+        sums = in_pieces(piece, (y, weights, jnp.ones((len(y), 1), bool)), 2 * y.shape[1]).sum(0)
         return [Sums(("",), jnp.split(sums, sums.shape[1] // y.shape[1], 1), _expected_log_prob, type(self).solve)]
 
 

@@ -27,13 +27,12 @@ from jaxssm.core.linalg import (
     reduce_axis,
     to_lanes,
 )
-from jaxssm.core.loops import fold, join, piece_length, split
+from jaxssm.core.loops import PIECE_ENTRIES, fold, join, piece_length, split
 from jaxssm.core.routes import anywhere, or_zeros, route
 
 DIRECT_CHANNELS = 8  # with any number of states
 DIRECT_TERMS = 160  # states times channels, from which matrix products are quicker
 EXPANDED_CHANNELS = 8  # a full covariance has the square of this many products
-PIECE_ENTRIES = 2**15
 
 
 class Normal(NamedTuple):

@@ -12,16 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxssm.core.hints import on_cpu
 from jaxssm.core.lanes import blockwise, rowwise
 from jaxssm.core.linalg import LOG_2PI, apply, dot, einsum, reciprocal, root, stacked_ldl
-from jaxssm.core.loops import before, fold, join, piece_length, split
+from jaxssm.core.loops import PIECE_ENTRIES, before, in_pieces
 from jaxssm.core.routes import anywhere
 from jaxssm.kalman.conditioning import has_noise_above
 from jaxssm.kalman.system import System
 
 EMISSION_SCORES = frozenset({"emission", "emission_cov", "y"})
-PIECE_ENTRIES = 2**15  # of the data, so that its passes stay in cache
 
 
 def applies(system: System) -> bool:
@@ -91,18 +89,21 @@ def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str],
 def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[Array | None, Array, Array]:
     """For each step: its factor if there are gaps, its pseudo-observations, and the log-density that those leave out."""
     whiten, basis = channels
+    size = basis.shape[1]
 
-    def piece(_: None, y: Array) -> tuple[None, Any]:
-        seen = ~jnp.isnan(y) if gaps else jnp.ones((1, len(basis)), bool)
+    def piece(y: Array) -> tuple[Array | None, Array, Array]:
+        seen = ~jnp.isnan(y) if gaps else jnp.ones((), bool)
         y = whiten(jnp.where(seen, y, 0))
-        factor, inverse = _factor_information(basis, seen) if gaps else (None, None)
-        pseudo = apply(inverse, dot(y, basis)) if gaps else dot(y, basis)
-        explained = dot(apply(inverse.mT, pseudo) if gaps else pseudo, basis.T)
-        terms = jnp.where(seen, (y - explained) ** 2 + (whiten.log_variances + LOG_2PI), 0)
-        return None, (factor, pseudo, -0.5 * (terms.sum(1) - basis.shape[1] * LOG_2PI))
+        factor = None
+        fitted = pseudo = dot(y, basis)
+        if gaps:
+            factor, inverse = _factor_information(basis, seen)
+            pseudo = apply(inverse, pseudo)
+            fitted = apply(inverse.mT, pseudo)
+        terms = jnp.where(seen, (y - dot(fitted, basis.T)) ** 2 + (whiten.log_variances + LOG_2PI), 0)
+        return factor, pseudo, -0.5 * (terms.sum(1) - size * LOG_2PI)
 
-    longest = max(PIECE_ENTRIES // max(len(basis), 4 * gaps * basis.shape[1] ** 2), 16) if on_cpu() else len(y)
-    return join(fold(piece, None, split(y, piece_length(len(y), longest)), unroll=1)[1], len(y))
+    return in_pieces(piece, y, max(len(basis), 4 * gaps * size**2), PIECE_ENTRIES)
 
 
 def _has_gaps(system: System) -> Array:
