@@ -34,6 +34,8 @@ OTHER_SUITES = {
     "states": "filters, innovations, smoothers and decompositions of components",
     "draws": "filters, draws from the posterior and simulations",
     "workloads": "eager calls on sentences, a genome, many states and correlated channels",
+    "large": "millions of values: wide batches and a very long series",
+    "networks": "gradients through filters and smoothers, as inside a neural network",
     "fitting": "default fits of 100 simulated problems",
     "shapes": "the main jobs on shapes drawn at random",
     "memory": "time and working memory at ten times the usual sizes",

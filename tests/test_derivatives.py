@@ -126,6 +126,22 @@ def test_derivatives_of_every_lds_output(name):
     check_gradient(outputs, model)
 
 
+@pytest.mark.slow
+def test_derivatives_of_a_batch_whose_gaps_may_be_alike():
+    rng = np.random.default_rng(9)
+    fields, whole = random_fields(rng, 2, 1), rng.normal(size=(3, 6, 1))
+    direction = {"transition": rng.normal(size=(2, 2)), "emission": rng.normal(size=(1, 2))}
+    gradient = jax.jit(jax.grad(lambda moving, y: jnp.sum(LDS(**fields | moving).smooth(y).mean ** 2)))
+    alike = np.where(np.arange(6)[:, None] == 2, np.nan, whole)
+    for y in (whole, alike, with_gaps(rng, whole, 0.4)):
+        moving = {name: fields[name] for name in direction}
+
+        def loss(moving, y=y):
+            return sum(np.sum(oracles.kalman(fields | moving, sequence).mean ** 2) for sequence in y)
+
+        close(inner(gradient(moving, y), direction), directional_derivative(loss, moving, direction), 1e-7)
+
+
 @pytest.mark.parametrize("name", ["information form", "diffuse", "hmm"])
 @pytest.mark.slow
 def test_hessian(name):

@@ -81,17 +81,17 @@ def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str],
         found["log_normalizers"] += rest
     if scores:
         width = max(PIECE_ENTRIES // system.y.size, 1)
-        problem = system, whiten, design, *found["smoothed"][:2]
-        found |= blockwise(lambda problem: _emission_scores(scores, *problem), lambda _: width)(problem)
+        score = blockwise(partial(_emission_scores, scores), lambda _: width)
+        found |= score((system, whiten, design, *found["smoothed"][:2]))
     return {name: found[name] for name in wanted | {"log_likelihood"}}
 
 
-def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[Array | None, Array, Array]:
-    """For each step: its factor if there are gaps, its pseudo-observations, and the log-density that those leave out."""
+def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[Any, Array, Array]:
+    """Each step's factor if there are gaps, its pseudo-observations, and the log-density that those leave out."""
     whiten, basis = channels
     size = basis.shape[1]
 
-    def piece(y: Array) -> tuple[Array | None, Array, Array]:
+    def piece(y: Array) -> tuple[Any, Array, Array]:
         seen = ~jnp.isnan(y) if gaps else jnp.ones((), bool)
         y = whiten(jnp.where(seen, y, 0))
         factor = None
@@ -123,10 +123,9 @@ def _factor_information(basis: Array, seen: Array) -> tuple[Array, Array]:
     return scale * lower.mT, reciprocal(scale, scale != 0) * inverse
 
 
-def _emission_scores(
-    wanted: frozenset[str], system: System, whiten: Whitener, design: Array, mean: Array, cov: Array
-) -> dict[str, Array]:
+def _emission_scores(wanted: frozenset[str], problem: tuple[System, Whitener, Array, Array, Array]) -> dict[str, Array]:
     """Fisher's identity: the expected gradient of log N(x | C z, Σ) under the smoothed states."""
+    system, whiten, design, mean, cov = problem
     seen, y = system.observed
     seen, y = seen.astype(y.dtype), whiten(y)
     error = seen * (y - dot(mean, design.T))

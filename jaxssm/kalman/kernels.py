@@ -1,5 +1,6 @@
 """The Kalman kernels for one sequence, with their routes, lanes and derivatives attached."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -101,7 +102,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
 
 def _differentiable(assumed: Route, plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
     """The kernel without shortcuts, except that a batch with no gaps still shares its covariances."""
-    kernel = partial(inference.infer, plan, wanted)
+    kernel: Callable[[System], dict[str, Any]] = partial(inference.infer, plan, wanted)
     if assumed.careful is not None:
         return kernel(system)
     # Reverse mode would otherwise fill, with zeros, all that the branches not taken keep for their way back.
