@@ -44,7 +44,7 @@ def test_counts_in_pieces_with_a_padded_last_one(x64):
 
 def test_more_shares_than_cores(monkeypatch):
     monkeypatch.setattr(cores, "SHARE_BYTES", 100)
-    rows, sizes = np.arange(8 * cores.CORES * 11.0 + 11).reshape(-1, 11), []
+    rows, sizes = np.arange(32 * cores.CORES * 11.0 + 11).reshape(-1, 11), []
 
     def total(share):
         sizes.append(len(share))

@@ -149,7 +149,7 @@ def run(
     for bucket, own in zip(buckets, extras, strict=True):
         count, steps = bucket.batch.y.shape[:2]
         compiled = _compile(
-            method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(bucket)
+            method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(data.y)
         )
         known, rows = Route(None, bucket.gaps, parallel, needs.pattern, precision.on_host), (bucket.batch, own)
         call = functools.partial(on_best_route, compiled, precision, known, model)
@@ -217,9 +217,8 @@ def _compile(
     )
 
 
-def _sharding(bucket: Bucket) -> Any:
+def _sharding(y: Any) -> Any:
     """The mesh and axes over which the caller has spread the sequences, if any."""
-    y = bucket.batch.y
     sharding = None if isinstance(y, jax.core.Tracer) else getattr(y, "sharding", None)
     if isinstance(sharding, NamedSharding) and sharding.spec and sharding.spec[0] is not None:
         return sharding.mesh, PartitionSpec(sharding.spec[0])

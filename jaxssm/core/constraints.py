@@ -33,7 +33,8 @@ class Real:
 
     def holds(self, value: Array) -> Array:
         """The test for traced values."""
-        return count_true(~self.allows(once(value.ravel()).reshape(value.shape)).ravel()) == 0
+        value = once(jnp.ravel(value)).reshape(jnp.shape(value))  # short rows would be scalar code
+        return count_true(~self.allows(value).ravel()) == 0
 
     def check(self, name: str, value: np.ndarray) -> None:
         """The test for concrete values."""

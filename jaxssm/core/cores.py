@@ -16,6 +16,7 @@ from jaxssm.core.hints import on_cpu
 CORES = os.cpu_count() or 1
 STEPS_FOR_A_THREAD = 2**13  # fewer take about as long as handing them over
 SHARE_BYTES = 2**24  # XLA copies the data, and more would need fresh pages of memory for every call
+FEWEST_ROWS = 8  # roughly, in a share made for that reason, since each repeats the work that its rows have in common
 
 _threads = ThreadPoolExecutor(CORES, "jaxssm")
 
@@ -33,8 +34,8 @@ def on_all_cores(function: Callable[..., Any], batch: tuple[Any, ...], steps: in
     The function returns NumPy arrays with a row for each, or with one that holds for all and is then not copied.
     """
     count = len(jax.tree.leaves(batch)[0])
-    rounds = math.ceil(jax.tree.leaves(batch)[0].nbytes / (CORES * SHARE_BYTES))
-    shares = min(CORES * rounds, count, count * steps // STEPS_FOR_A_THREAD)
+    pieces = min(jax.tree.leaves(batch)[0].nbytes / SHARE_BYTES, count / FEWEST_ROWS)
+    shares = min(CORES * math.ceil(pieces / CORES), count, count * steps // STEPS_FOR_A_THREAD)
 
     def for_all(leaf: np.ndarray) -> np.ndarray:
         return np.broadcast_to(leaf, (count, *leaf.shape[1:]))

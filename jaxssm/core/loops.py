@@ -137,9 +137,9 @@ def join(xs: Any, steps: int | None = None) -> Any:
 
 
 def in_pieces(function: Callable[[Any], Any], rows: Any, width: int, most_at_once: int = FRESH_ENTRIES) -> Any:
-    """The function's results for consecutive pieces of the rows, joined. The last piece may be padded, as in `split`.
+    """Run a function on pieces of the rows, so that its arrays, which have this width, stay in a CPU's cache.
 
-    The pieces keep its arrays, which have this width, in a CPU's cache.
+    It gives a result for each row, or a single one for the piece. The last piece may be padded, as in `split`.
     """
     steps = count_steps(rows)
     if not on_cpu() or steps * width <= most_at_once:

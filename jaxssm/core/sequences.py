@@ -86,6 +86,7 @@ def window(field: Any, rank: int, first: Any, steps: int) -> jax.Array:
         return jnp.zeros((1, *field.shape[1:]), field.dtype)
     if isinstance(first, int) and first == 0:
         rows = field[:steps].reshape(min(steps, len(field)), -1)  # a copy of short rows would be scalar code
+        # No result depends on the filler, and adding up its derivative would take a pass over all the rows.
         filler = jnp.broadcast_to(jax.lax.stop_gradient(rows[-1]), (steps - len(rows), rows.shape[1]))
         return jnp.concatenate([rows, filler]).reshape(steps, *field.shape[1:])
     return jnp.take(field, first + jnp.arange(steps), 0, mode="clip")

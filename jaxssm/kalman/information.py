@@ -87,7 +87,10 @@ def run_collapsed(kernel: Callable[..., dict[str, Any]], wanted: frozenset[str],
 
 
 def _collapse(gaps: bool, channels: tuple[Whitener, Array], y: Array) -> tuple[Any, Array, Array]:
-    """Each step's factor if there are gaps, its pseudo-observations, and the log-density that those leave out."""
+    """Each step's factor if there are gaps, its pseudo-observations, and the log-density that those leave out.
+
+    Padding may hold anything, so its results are for the caller and the kernel to mask.
+    """
     whiten, basis = channels
     size = basis.shape[1]
 

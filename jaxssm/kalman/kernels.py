@@ -101,7 +101,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
 
 
 def _differentiable(assumed: Route, plan: Plan, wanted: frozenset[str], system: System) -> dict[str, Any]:
-    """The kernel without shortcuts, except that a batch with no gaps still shares its covariances."""
+    """The kernel without shortcuts, except that sequences with the same gaps still share their covariances."""
     kernel: Callable[[System], dict[str, Any]] = partial(inference.infer, plan, wanted)
     if assumed.careful is not None:
         return kernel(system)
