@@ -53,6 +53,12 @@ def count_true(flags: Array, axis: int | None = None) -> Array:
     return flags.sum(axis, jnp.float32)
 
 
+def rows_are_equal(a: Array) -> Array:
+    """False if there is a NaN. Comparing each row with the first would write out a count for every entry."""
+    rows = once(a.reshape(len(a), -1))
+    return jnp.all(rows.max(0) == rows.min(0))
+
+
 def move_axis[Tree](tree: Tree, source: int, destination: int) -> Tree:
     """From first to last or back, in a kernel of its own. Merged with others it is several times slower on a CPU."""
 

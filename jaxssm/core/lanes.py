@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
-from jaxssm.core.hints import count_true, move_axis, on_cpu
+from jaxssm.core.hints import move_axis, on_cpu, rows_are_equal
 from jaxssm.core.loops import each_row, join
 from jaxssm.core.routes import anywhere, route
 
@@ -81,7 +81,7 @@ def _over_blocks(
         fields = {name: value for name in often_equal if len(value := getattr(batch, name)) > 1}
         if not fields:
             return run(batch)
-        equal = sum(count_true(value != value[:1]) for value in fields.values()) == 0
+        equal = jnp.stack([rows_are_equal(value) for value in fields.values()]).all()
         shared = batch._replace(**{name: value[:1] for name, value in fields.items()})
         return lax.cond(equal, lambda: _broadcast(run(shared), batch_size(batch)), lambda: run(batch))
 
