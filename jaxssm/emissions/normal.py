@@ -27,10 +27,11 @@ from jaxssm.core.linalg import (
     reduce_axis,
     to_lanes,
 )
-from jaxssm.core.loops import PIECE_ENTRIES, fold, join, piece_length, split
+from jaxssm.core.loops import PIECE_ENTRIES, fold, in_pieces, join, piece_length, split
 from jaxssm.core.routes import anywhere, or_zeros, route
 
 DIRECT_CHANNELS = 8  # with any number of states
+DIRECT_STATES = 6  # with any number of channels
 DIRECT_TERMS = 160  # states times channels, from which matrix products are quicker
 EXPANDED_CHANNELS = 8  # a full covariance has the square of this many products
 
@@ -62,18 +63,27 @@ def log_prob(normal: Normal) -> Array:
 
 def _is_direct(normal: Normal) -> bool:
     states, channels = normal.weights.shape[:2]
-    few = max(DIRECT_CHANNELS, DIRECT_TERMS // max(states, 4)) if normal.diagonal else 1
-    return normal.x is None and channels <= few
+    suits = states <= DIRECT_STATES or _has_few_terms(states, channels) if normal.diagonal else channels == 1
+    return normal.x is None and suits
+
+
+def _has_few_terms(states: int, channels: int) -> bool:
+    return channels <= max(DIRECT_CHANNELS, DIRECT_TERMS // max(states, 4))
 
 
 def _direct_log_prob(normal: Normal) -> Array:
-    """For a few independent channels the plain formula is one pass, and quickest. Its derivative is not."""
+    """For few states or few independent channels the plain formula is one pass, and quickest. Its derivative is not."""
     variances = normal.cov.reshape(normal.weights.shape[:2])
     parameters = once((normal.weights[..., 0].T, -0.5 / variances.T, -0.5 * (jnp.log(variances.T) + LOG_2PI)))
 
     def term(y: Array, mean: Array, weight: Array, constant: Array) -> Array:
         return jnp.where(jnp.isnan(y), 0, (y - mean) ** 2 * weight + constant)
 
+    def along_channels(parameters: list[Array], y: Array) -> Array:
+        return in_pieces(lambda y: term(y[:, None], *parameters).sum(2), y, y.shape[1], PIECE_ENTRIES)
+
+    if not _has_few_terms(*variances.shape):
+        return rowwise(along_channels)([values.T for values in parameters], normal.y)
     if fills_one_vector(len(variances)) and normal.y.shape[1] <= DIRECT_CHANNELS:
         return sum_by_loop(term(normal.y[:, :, None], *parameters), 1)
     return sum(map(term, jnp.split(normal.y, normal.y.shape[1], 1), *parameters, strict=True))  # type: ignore[return-value]
