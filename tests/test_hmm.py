@@ -247,11 +247,11 @@ def test_parallel_in_time_on_a_long_series(stay):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("channels", "gaps"), [(20, True), (50, False), (50, True)])
-def test_many_channels_on_a_prime_number_of_steps(channels, gaps):
+@pytest.mark.parametrize(("states", "channels", "gaps"), [(3, 20, True), (3, 50, True), (7, 50, False), (7, 50, True)])
+def test_many_channels_on_a_prime_number_of_steps(states, channels, gaps):
     rng = np.random.default_rng(9)
-    mean, variance = 0.1 * rng.normal(size=(3, channels)), rng.uniform(0.9, 1.1, (3, channels))
-    model = HMM(*random_chain(rng, 3), emissions.Gaussian(mean, Diagonal(variance)))
+    mean, variance = 0.1 * rng.normal(size=(states, channels)), rng.uniform(0.9, 1.1, (states, channels))
+    model = HMM(*random_chain(rng, states), emissions.Gaussian(mean, Diagonal(variance)))
     y = with_gaps(rng, rng.normal(size=(1669, channels)), 0.2 * gaps)
     log_emission = np.nansum(norm.logpdf(y[:, None], mean, np.sqrt(variance)), 2)
     expected = oracles.forward_backward(model.initial, model.transition, log_emission)
