@@ -138,7 +138,7 @@ def common_value(value: Array, others: Any) -> tuple[Array, Array]:
 def _(size: int, mapped: list[Any], value: Array, others: Any) -> tuple[Any, Any]:
     if not mapped[0] or any(jax.tree.leaves(mapped[1])):
         return (value, jnp.zeros((), bool)), (mapped[0], False)
-    return (value[0], ~anywhere(value != value[0])), (False, False)
+    return (value[0], ~anywhere(~rows_are_equal(value))), (False, False)
 
 
 def lane_shape(arrays: Any, rank: int) -> tuple[int, ...]:
