@@ -90,7 +90,7 @@ def backward_passes(
         (data, updates), (coefficients, found) = inputs, from_covariances
         structure, gain, _ = coefficients
         if not isinstance(updates, MeanUpdate):
-            updates = scan_matrices(forward.mean_step, updates, ((structure, gain), data))[1]
+            updates = scan_matrices(forward.mean_step, updates, ((structure, gain), structure.without_gaps(data)))[1]
         first, (r, grouped_u, mean) = scan_means(mean_step, r, coefficients, updates, constant, reverse=True)
         u = ungroup(grouped_u)
 
@@ -125,4 +125,4 @@ def backward_passes(
         chosen = {name: results[name]() for name in wanted & results.keys()}
         return first, chosen | {name: moments()[name] for name in wanted & MOMENTS}
 
-    return Passes(covariances, means)
+    return Passes(covariances, means, summed=fixed)

@@ -89,6 +89,7 @@ def forward_passes(careful: bool, wanted: frozenset[str]) -> Passes:
 
     def means(start: Array, data: tuple[Array, Array], found: Any, constant: Array | None) -> tuple[Array, Any]:
         (structure, gain), log_scale, kept_covs = found
+        data = structure.without_gaps(data)
         end, (innovation, kept_means) = scan_means(keep_means, start, (structure, gain), data, constant)
         if careful:
             known = structure.groups.seen & (gain.precision == 0)

@@ -1,5 +1,6 @@
 """The Kalman kernels for one sequence, with their routes, lanes and derivatives attached."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jaxssm.core import parallel
 from jaxssm.core.derivatives import differentiate_as, with_score
 from jaxssm.core.lanes import batch_size, common_value, vectorize
-from jaxssm.core.loops import before
+from jaxssm.core.loops import FRESH_ENTRIES, before
 from jaxssm.core.routes import Route, choose, retry, route
 from jaxssm.kalman import chunks, conditioning, evidence, filtering, inference, information, leaps
 from jaxssm.kalman.segments import Plan
@@ -20,6 +21,7 @@ from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
 LIGHT_LANE_STATES = 16  # the same, for a plain log-likelihood that does not leap
+NARROW_STATES = 5  # the same, for a careful kernel whose columns would not stay in cache
 LANES = 56  # far fewer would run as scalar code, and a power of two would map the rows to few cache sets
 SHARING_LANES = 128  # each block repeats the covariance pass that they share
 
@@ -73,7 +75,7 @@ def _infer(assumed: Route, system: System, wanted: frozenset[str]) -> dict[str, 
         often_equal = often_equal if assumed.gaps is None and not plan.rare else ()
         # Leaps that give up hand over to the careful route. A flat start is on it already, so it retries by itself.
         leap_route = requested if may_be_flat else Route(careful=plan.careful)
-        width = partial(_lane_width, LANE_STATES if wanted or plan.careful or leap else LIGHT_LANE_STATES)
+        width = partial(_lane_width, plan, LANE_STATES if wanted or plan.careful or leap else LIGHT_LANE_STATES)
         return vectorize(partial(_through_time, leap, leap_route, plan, wanted), width, often_equal)(system)
 
     def routed(shortcuts: bool, system: System) -> dict[str, Any]:
@@ -126,8 +128,11 @@ def _through_time(
     return inference.infer(plan, wanted, system)
 
 
-def _lane_width(most_states: int, batch: System) -> int:
+def _lane_width(plan: Plan, most_states: int, batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
+    # Memory reserved for a kernel that does not run would still make the others' pages fresh.
+    if plan.rare and states > NARROW_STATES and 2 * LANES * (1 + states) * math.prod(batch.y.shape[1:]) > FRESH_ENTRIES:
+        return 1
     return 1 if states > min(most_states, max(batch_size(batch), 4)) else LANES

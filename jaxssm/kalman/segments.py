@@ -43,6 +43,10 @@ class Structure(NamedTuple):
     continues: Array  # whether a next step exists; if not the belief is zeroed, so that padding cannot overflow
     coupling: Any = None
 
+    def without_gaps(self, data: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A segment's offsets and y, with 0 where it is not seen. For a whole series that would need fresh memory."""
+        return data[0], jnp.where(self.groups.seen[:, :, :, None], data[1], 0)
+
 
 class Segments(NamedTuple):
     """A system with time cut into (segments, steps in each), and channels into (groups, channels in each)."""
@@ -59,6 +63,7 @@ class Passes(NamedTuple):
     means: Callable[[Array, Any, Any, Array | None], tuple[Array, Any]]
     scale: Any = 0  # of each state that the data may determine exactly, which leaves only rounding for its variance
     cancelled: Any = 0  # variance that a step adds and takes away again, and whose rounding stays
+    summed: frozenset[str] = frozenset()  # results of which only the sum over the segments matters
 
     def traced_once(self) -> Passes:
         """For both their shapes and a loop."""
@@ -114,10 +119,9 @@ def cut(plan: Plan, system: System) -> Segments:
     noise = grouped(system.emission_cov)
     if system.has_diagonal_noise:
         noise = noise[:, :, :, None] * linalg.identity(noise.shape[2], system.initial_cov)
-    seen, y = system.observed
-    columns = y[:, :, None]
-    if system.regressors is not None:
-        columns = linalg.concatenate([columns, jnp.where(seen[:, :, None], -system.regressors, 0)], 2)
+    seen, columns = system.observed[0], system.y[:, :, None]
+    if system.regressors is not None:  # these are mixed before they reach a pass
+        columns = jnp.where(seen[:, :, None], linalg.concatenate([columns, -system.regressors], 2), 0)
     groups = Group(grouped(system.emission), noise, grouped(seen))
     transition = Square(system.transition, system.pattern if plan.shortcuts else None)
     continues = loops.before(system.length - 1, steps)
@@ -177,14 +181,19 @@ def blank_results(
         count = loops.count_steps(inputs)
         return joined(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), result), rows)
 
-    return loops.blank(jax.eval_shape(shapes))
+    results = loops.blank(jax.eval_shape(shapes))
+    return results | {name: jnp.zeros_like(results[name][:1]) for name in passes.summed & results.keys()}
 
 
 def with_results(results: dict[str, Any], index: Array, pieces: dict[str, Any]) -> dict[str, Any]:
-    """Write one segment's. The augmented passes give each lane a copy of a covariance that the plain ones share."""
+    """Write one segment's, or add them to a sum.
+
+    The augmented passes give each lane a copy of a covariance that the plain ones share.
+    """
 
     def write(whole: Array, piece: Array) -> Array:
-        return loops.with_piece(whole, index, shared(piece, whole.shape))
+        piece = shared(piece, whole.shape)
+        return whole + piece if len(whole) == 1 else loops.with_piece(whole, index, piece)
 
     return results | {name: jax.tree.map(write, results[name], piece) for name, piece in pieces.items()}
 
