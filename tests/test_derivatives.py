@@ -220,6 +220,11 @@ def test_nested_vmap_over_models_and_sequences(family):
     trees_close(jax.tree.map(lambda leaf: leaf[1], (stepped, totals)), em_step(models[1], batch))
 
 
+def test_vmap_over_nothing_is_refused():
+    with pytest.raises(ValueError, match="vmap runs over is empty"):
+        jax.vmap(gaussian_hmm(np.random.default_rng(0), 2, 1).log_likelihood)(jnp.zeros((0, 5, 1)))
+
+
 def test_an_easy_batch_keeps_a_real_branch_under_vmap():
     rng = np.random.default_rng(6)
     chain, batch = random_chain(rng, 3), rng.normal(size=(4, 8, 3))

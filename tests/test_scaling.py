@@ -56,13 +56,38 @@ for start, methods in ((hmm, ["em", "lbfgs"]), (lds, ["em"])):
     field = jax.tree.leaves(start.smooth(batch))[1]
     assert field.sharding.is_equivalent_to(rows, 3)
     close(field[5], jax.tree.leaves(start.smooth(y[400:480]))[1], 1e-3)
+closed_over = jax.jit(lambda model: model.log_likelihood(batch, lengths=np.arange(1, 9)))(lds)
+assert closed_over.sharding.is_equivalent_to(rows, 1)
+"""
+
+EXPLICIT_AXES = """
+import jax, numpy as np
+from helpers import *
+from jaxssm import em_step, fit
+jax.config.update("jax_enable_x64", True)
+mesh, rng = jax.make_mesh((2, 2), ("data", "other")), np.random.default_rng(0)
+hmm, lds = gaussian_hmm(rng, 2, 1), make_lds(random_fields(rng, 2, 1))
+y, lengths = with_gaps(rng, rng.normal(size=(4, 20, 1)), 0.1), np.array([20, 5, 7, 1])
+rows = jax.NamedSharding(mesh, jax.P("data"))
+batch = jax.device_put(y, rows)
+probs = hmm.smooth(batch, lengths=lengths).probs
+assert probs.sharding.is_equivalent_to(rows, 3)
+close(probs, hmm.smooth(y, lengths=lengths).probs, 1e-12)
+trees_close(em_step(hmm, batch), em_step(hmm, y), 1e-12)
+gradient = jax.jit(jax.grad(lambda model, y: model.log_likelihood(y).sum()))
+trees_close(gradient(lds, batch), gradient(lds, y), 1e-12)
+expected, fitted = hmm.log_likelihood(y), fit(hmm, y, method="em", tol=0.1)
+with jax.set_mesh(mesh):
+    close(jax.jit(jax.vmap(hmm.log_likelihood))(batch), expected, 1e-12)
+    close(fit(hmm, y, method="em", tol=0.1, mesh=mesh).history, fitted.history, 1e-9)
 """
 
 
 @pytest.mark.slow
-def test_four_devices():
+@pytest.mark.parametrize("program", [DEVICES, EXPLICIT_AXES], ids=["automatic axes", "explicit axes"])
+def test_four_devices(program):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", DEVICES], env=environment, cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", program], env=environment, cwd=Path(__file__).parent, check=True)
 
 
 @pytest.mark.slow

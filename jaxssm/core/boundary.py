@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxssm.core import checks
+from jaxssm.core import checks, sharding
 from jaxssm.core.arrays import cast, has_nan, inside_transformation, is_traced, namespace, to_numpy
 from jaxssm.core.cores import calling_thread, on_all_cores
 from jaxssm.core.data import Data, Interface, read
@@ -149,7 +148,7 @@ def run(
     for bucket, own in zip(buckets, extras, strict=True):
         count, steps = bucket.batch.y.shape[:2]
         compiled = _compile(
-            method, tuple(options.items()), checked.unchecked, data.single, precision, _sharding(data.y)
+            method, tuple(options.items()), checked.unchecked, data.single, precision, sharding.of_sequences(data.y)
         )
         known, rows = Route(None, bucket.gaps, parallel, needs.pattern, precision.on_host), (bucket.batch, own)
         call = functools.partial(on_best_route, compiled, precision, known, model)
@@ -197,7 +196,7 @@ def _compile(
     unchecked: frozenset[str],
     single: bool,
     precision: Precision,
-    sharding: Any,
+    spread: Any,
 ) -> Callable[..., Any]:
     def batched(model: Fittable, batch: Sequence, extras: tuple[Any, ...]) -> Any:
         model = checks.poison(model, unchecked)
@@ -209,20 +208,7 @@ def _compile(
             return one(*_take((batch, *extras), 0))
         return (compact_vmap if precision.on_host and len(batch.y) > 1 else over_batch)(one, batch, *extras)
 
-    if sharding is None:
-        return precision.compile(batched)
-    mesh, rows = sharding
-    return jax.jit(
-        jax.shard_map(batched, mesh=mesh, in_specs=(PartitionSpec(), rows, rows), out_specs=rows, check_vma=False)
-    )
-
-
-def _sharding(y: Any) -> Any:
-    """The mesh and axes over which the caller has spread the sequences, if any."""
-    sharding = None if isinstance(y, jax.core.Tracer) else getattr(y, "sharding", None)
-    if isinstance(sharding, NamedSharding) and sharding.spec and sharding.spec[0] is not None:
-        return sharding.mesh, PartitionSpec(sharding.spec[0])
-    return None
+    return precision.compile(sharding.on_each_device(batched, spread))
 
 
 def _take(tree: Any, index: Any) -> Any:

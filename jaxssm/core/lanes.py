@@ -87,6 +87,8 @@ def _over_blocks(
 
     @batched.def_vmap
     def merge_axes(outer: int, mapped: list[Any], batch: Any) -> tuple[Any, Any]:
+        if not outer:
+            raise ValueError("there is no data: the axis that vmap runs over is empty")
         if not any(jax.tree.leaves(mapped)):
             result = batched(batch)
             return result, jax.tree.map(lambda _: False, result)

@@ -16,6 +16,7 @@ from jaxssm.hmm.band import Band
 SEGMENT_ENTRIES = 2**13
 FEWEST_LANES = 12
 BEST_PATH_LANE_STATES = 36
+BLOCK_VALUES = 2**19  # of the data in a block of sequences
 WIDE_BLOCK_ENTRIES = 2**13  # in each sequence; a larger block would need fresh pages of memory for every call
 
 
@@ -90,7 +91,8 @@ class Chain(NamedTuple):
 
 
 def lane_width(batch: Chain, light: bool = False) -> int:
-    return block_width(batch.log_emission.shape[1:], batch, light)
+    _, steps, states = batch.log_emission.shape
+    return block_width(steps, states, batch, light)
 
 
 def best_path_lane_width(plan: Plan, batch: Chain) -> int:
@@ -99,13 +101,16 @@ def best_path_lane_width(plan: Plan, batch: Chain) -> int:
     return 1 if is_wide else lane_width(batch, light=True)
 
 
-def block_width(shape: tuple[int, ...], batch: Any, light: bool = False) -> int:
-    """Sequences to run side by side, given their (T, K). A `light` job has no backward pass, and so holds less.
+def block_width(steps: int, states: int, batch: Any, light: bool = False, channels: int = 1) -> int:
+    """Sequences to run side by side. A `light` job has no backward pass, and so holds less.
 
     Too few to fill the vector units are quicker one after another.
     """
-    steps, states = shape
     if batch_size(batch) < (4 if states <= 4 else FEWEST_LANES):
         return 1
     fits = steps * states <= WIDE_BLOCK_ENTRIES * (4 if light else 1)
-    return 64 if states <= 6 else 32 if states <= 32 or fits else 16
+    width = 64 if states <= 6 else 32 if states <= 32 or fits else 16
+    if channels <= states:
+        return width
+    fitting = BLOCK_VALUES // (steps * channels)  # the emission's arrays are then the ones that must stay small
+    return min(width, fitting) if fitting >= FEWEST_LANES else 1

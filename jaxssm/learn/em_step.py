@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxssm.core import sharding
 from jaxssm.core.arrays import cast, is_traced, to_numpy
 from jaxssm.core.boundary import Precision, check, on_best_route
 from jaxssm.core.checks import poison
@@ -53,7 +54,8 @@ def em_step(
     known = Route(None, None if None in gaps else any(gaps), parallel, pattern)
     with precision.scope():
         args = model, freedom, cast(LogPrior.of(prior, model), precision.dtype), [bucket.batch for bucket in buckets]
-    log_likelihood, model = on_best_route(_compile(checked.unchecked, precision), precision, known, *args)
+    compiled = _compile(checked.unchecked, precision, sharding.of_sequences(data.y))
+    log_likelihood, model = on_best_route(compiled, precision, known, *args)
     return model, log_likelihood
 
 
@@ -63,8 +65,8 @@ def require_em(model: Fittable, freedom: Freedom) -> None:
 
 
 @functools.cache
-def _compile(unchecked: frozenset[str], precision: Precision) -> Callable[..., Any]:
-    return precision.compile(functools.partial(_em_step, unchecked))
+def _compile(unchecked: frozenset[str], precision: Precision, spread: Any) -> Callable[..., Any]:
+    return precision.compile(sharding.left_to_compiler(functools.partial(_em_step, unchecked), spread))
 
 
 def _em_step(

@@ -122,7 +122,7 @@ class Problem(NamedTuple):
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with self.source.precision.scope(), assume(self.route):
+        with self.source.precision.scope(), assume(self.route), jax.set_mesh(None):  # the source has its own
             yield
 
     def deliver(self, model: Any) -> Any:

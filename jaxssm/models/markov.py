@@ -20,15 +20,13 @@ from jaxssm.core.routes import assume, route
 from jaxssm.core.sequences import Sequence, window
 from jaxssm.emissions import Emission, Given
 from jaxssm.hmm import kernels, results
-from jaxssm.hmm.chain import FEWEST_LANES, Chain, block_width
+from jaxssm.hmm.chain import Chain, block_width
 from jaxssm.hmm.numbers import Logarithmic
 from jaxssm.hmm.results import HMMFilter, HMMSmoother, ViterbiPath
 from jaxssm.models import markov_forecast
 from jaxssm.models.base import Model, OnlineState, advanced
 from jaxssm.models.markov_forecast import HMMForecast
 from jaxssm.models.transitions import Logistic, stationary_distribution
-
-BLOCK_VALUES = 2**19  # of the data in a block of sequences
 
 
 class HMMState(OnlineState):
@@ -48,7 +46,8 @@ def in_blocks(method: Callable[..., Any], *, light: bool = False, scalar: bool =
 
     @functools.wraps(method)
     def wrapped(model: Any, sequence: Sequence, *args: Any, **options: Any) -> Any:
-        assumed, width = route(), functools.partial(_block_width, sequence.y.shape, model.emission.num_states)
+        assumed, (steps, channels) = route(), sequence.y.shape
+        width = functools.partial(block_width, steps, model.emission.num_states, channels=channels)
 
         def call(problem: tuple[Any, ...]) -> Any:
             with assume(assumed):  # rules for derivatives and batches are traced later, outside the caller's context
@@ -58,14 +57,6 @@ def in_blocks(method: Callable[..., Any], *, light: bool = False, scalar: bool =
         return (blockwise_scalar(call, own, width) if scalar else blockwise(call, own))((model, sequence, *args))
 
     return wrapped
-
-
-def _block_width(shape: tuple[int, int], states: int, batch: Any, light: bool = False) -> int:
-    """With more channels than states, the emission's arrays are the ones that must stay small."""
-    steps, channels = shape
-    width = block_width((steps, states), batch, light)
-    fitting = BLOCK_VALUES // (steps * channels)
-    return width if channels <= states else min(width, fitting) if fitting >= FEWEST_LANES else 1
 
 
 class MarkovModel(Model):
