@@ -1,5 +1,6 @@
 """Every public call through each interface, to show that none is out of line with the others."""
 
+import copy
 from functools import partial
 
 import jax
@@ -56,3 +57,6 @@ def main():
             row(f"{name}: `from_data`", Job(start))
         for method in ["auto", "lbfgs", *["em"] * (name != "seasonal")]:
             row(f"{name}: 20 iterations of `fit`, {method}", Job(partial(fit, model, y, method=method, max_iter=20)))
+        fitted = fit(model, y, max_iter=20)
+        # A result remembers its standard errors, so each call gets a copy.
+        row(f"{name}: `standard_errors`", Job(lambda fitted=fitted: copy.copy(fitted).standard_errors()))
