@@ -77,7 +77,12 @@ trees_close(em_step(hmm, batch), em_step(hmm, y), 1e-12)
 gradient = jax.jit(jax.grad(lambda model, y: model.log_likelihood(y).sum()))
 trees_close(gradient(lds, batch), gradient(lds, y), 1e-12)
 expected, fitted = hmm.log_likelihood(y), fit(hmm, y, method="em", tol=0.1)
+mixed = jax.make_mesh((2, 2), ("other", "data"), (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto))
+close(hmm.log_likelihood(jax.device_put(y, jax.NamedSharding(mixed, jax.P("data")))), expected, 1e-12)
 with jax.set_mesh(mesh):
+    close(hmm.log_likelihood(y[:3]), expected[:3], 1e-12)
+    zero = jax.numpy.zeros(())  # an array on the mesh
+    close(fit(hmm, y, method="em", tol=0.1, prior=lambda _: zero).history[0], fitted.history[0], 1e-9)
     close(jax.jit(jax.vmap(hmm.log_likelihood))(batch), expected, 1e-12)
     close(fit(hmm, y, method="em", tol=0.1, mesh=mesh).history, fitted.history, 1e-9)
 """

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxssm.core.derivatives import automatic_score, differentiate_as, with_score
 from jaxssm.core.hints import move_axis, on_cpu, rows_are_equal
-from jaxssm.core.loops import each_row, join
+from jaxssm.core.loops import blank, each_row, join
 from jaxssm.core.routes import anywhere, route
 
 
@@ -196,7 +196,7 @@ def _in_blocks(run: Callable[[Any], Any], batch: Any, usual: int) -> Any:
 
         return jax.tree.map(place, results, run(block_at(index * width)))
 
-    def empty(part: Any) -> Array:
-        return lax.empty((size if len(part) == width else 1, *part.shape[1:]), part.dtype)
+    def for_all(part: Any) -> Any:
+        return jax.ShapeDtypeStruct((size if len(part) == width else 1, *part.shape[1:]), part.dtype)
 
-    return lax.fori_loop(0, blocks, write, jax.tree.map(empty, jax.eval_shape(run, block_at(0))))
+    return lax.fori_loop(0, blocks, write, blank(jax.tree.map(for_all, jax.eval_shape(run, block_at(0)))))

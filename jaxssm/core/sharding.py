@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def of_sequences(y: Any) -> NamedSharding | None:
-    """How the first axis is spread. Under a trace only a mesh with explicit axes shows, in the array's type."""
+    """How the first axis is spread, if it is, or if the mesh has explicit axes. Under a trace only those show."""
     if not isinstance(y, jax.Array):
         return None
     sharding = jax.typeof(y).sharding if isinstance(y, jax.core.Tracer) else y.sharding
@@ -24,8 +24,10 @@ def on_each_device(function: Callable[..., Any], rows: NamedSharding | None) -> 
         return left_to_compiler(function, rows)
 
     def call(shared: Any, *batches: Any) -> Any:
-        if rows.mesh.explicit_axes:
-            shared, batches = jax.reshard(shared, _replicated(rows)), jax.reshard(batches, rows)
+        if explicit := rows.mesh.explicit_axes:  # along these, `shard_map` moves nothing by itself
+            own = tuple(axis for axis in jax.tree.leaves(rows.spec[0]) if axis in explicit)
+            shared = jax.reshard(shared, _replicated(rows))
+            batches = jax.reshard(batches, NamedSharding(rows.mesh, PartitionSpec(own or None)))
         specs = PartitionSpec(), *[rows.spec] * len(batches)
         mapped = jax.shard_map(function, mesh=rows.mesh, in_specs=specs, out_specs=rows.spec, check_vma=False)
         return mapped(shared, *batches)
@@ -34,7 +36,7 @@ def on_each_device(function: Callable[..., Any], rows: NamedSharding | None) -> 
 
 
 def left_to_compiler(function: Callable[..., Any], rows: NamedSharding | None) -> Callable[..., Any]:
-    """For results that every device gets whole. The kernels' reshapes have no rule for explicit axes."""
+    """The kernels' reshapes have no rule for explicit axes. Every device gets the whole result."""
     if rows is None or not rows.mesh.explicit_axes:
         return function
     return jax.sharding.auto_axes(function, out_sharding=_replicated(rows))

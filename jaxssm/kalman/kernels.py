@@ -21,7 +21,7 @@ from jaxssm.kalman.system import Belief, System
 
 LANE_STATES = 12  # above this, a sequence with covariances of its own fills the vector units alone
 LIGHT_LANE_STATES = 16  # the same, for a plain log-likelihood that does not leap
-NARROW_STATES = 5  # the same, for a careful kernel whose columns would not stay in cache
+NARROW_STATES = 5  # the same, for a careful kernel on long sequences
 LANES = 56  # far fewer would run as scalar code, and a power of two would map the rows to few cache sets
 SHARING_LANES = 128  # each block repeats the covariance pass that they share
 
@@ -132,7 +132,8 @@ def _lane_width(plan: Plan, most_states: int, batch: System) -> int:
     states = batch.initial_cov.shape[-1]
     if all(len(field) == 1 for field in batch.covariance_inputs):
         return SHARING_LANES if batch.wide is None else max(256 // states**2, 8)
-    # Memory reserved for a kernel that does not run would still make the others' pages fresh.
-    if plan.rare and states > NARROW_STATES and 2 * LANES * (1 + states) * math.prod(batch.y.shape[1:]) > FRESH_ENTRIES:
+    # What a rare kernel reserves can make the usual one need fresh pages: the columns of its innovations, and a copy.
+    reserved = 2 * LANES * math.prod(batch.y.shape[1:]) * (1 + states)
+    if plan.rare and states > NARROW_STATES and reserved > FRESH_ENTRIES:
         return 1
     return 1 if states > min(most_states, max(batch_size(batch), 4)) else LANES

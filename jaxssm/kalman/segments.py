@@ -44,7 +44,7 @@ class Structure(NamedTuple):
     coupling: Any = None
 
     def without_gaps(self, data: tuple[Array, Array]) -> tuple[Array, Array]:
-        """A segment's offsets and y, with 0 where it is not seen. For a whole series that would need fresh memory."""
+        """A segment's offsets and y, with 0 where it is not seen. Masking the whole series would copy it."""
         return data[0], jnp.where(self.groups.seen[:, :, :, None], data[1], 0)
 
 
@@ -53,7 +53,7 @@ class Segments(NamedTuple):
 
     structure: Structure
     offset: Array
-    y: Array
+    y: Array  # anything, even NaN, where it is not seen
 
 
 class Passes(NamedTuple):
@@ -120,7 +120,7 @@ def cut(plan: Plan, system: System) -> Segments:
     if system.has_diagonal_noise:
         noise = noise[:, :, :, None] * linalg.identity(noise.shape[2], system.initial_cov)
     seen, columns = system.observed[0], system.y[:, :, None]
-    if system.regressors is not None:  # these are mixed before they reach a pass
+    if system.regressors is not None:  # `integration.mix` multiplies these before a pass masks them
         columns = jnp.where(seen[:, :, None], linalg.concatenate([columns, -system.regressors], 2), 0)
     groups = Group(grouped(system.emission), noise, grouped(seen))
     transition = Square(system.transition, system.pattern if plan.shortcuts else None)
@@ -186,7 +186,7 @@ def blank_results(
 
 
 def with_results(results: dict[str, Any], index: Array, pieces: dict[str, Any]) -> dict[str, Any]:
-    """Write one segment's, or add them to a sum.
+    """Write one segment's. There are several segments, so a result with a single row is a sum, and is added to.
 
     The augmented passes give each lane a copy of a covariance that the plain ones share.
     """

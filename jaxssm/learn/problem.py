@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -122,7 +122,9 @@ class Problem(NamedTuple):
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with self.source.precision.scope(), assume(self.route), jax.set_mesh(None):  # the source has its own
+        # The caller's `set_mesh` would clash with the source's mesh, whose axes are its own.
+        no_other_mesh = nullcontext() if self.source.mesh is None else jax.set_mesh(None)
+        with no_other_mesh, self.source.precision.scope(), assume(self.route):
             yield
 
     def deliver(self, model: Any) -> Any:
