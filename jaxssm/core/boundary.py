@@ -54,9 +54,9 @@ class Precision(NamedTuple):
         ):
             yield
 
-    def place(self, tree: Any, sharding: Any = None) -> Any:
+    def place(self, tree: Any, spread: Any = None) -> Any:
         with self.scope():
-            return jax.device_put(cast(tree, self.dtype), sharding)
+            return jax.device_put(cast(tree, self.dtype), spread)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.on_host:
